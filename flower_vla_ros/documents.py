@@ -1,0 +1,97 @@
+"""Reads YAML and JSON files into frozen, validated values, with errors that name the file and the key."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from flower_vla_ros.errors import FlowerError
+
+MAX_DOCUMENT_BYTES = 4 << 20
+
+
+class Frozen(BaseModel):
+    """A value that can't change, has no unknown keys and holds only finite numbers."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+FrozenT = TypeVar("FrozenT", bound=BaseModel)
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Leaves scalars as text for the schema to convert, so that `no`, `010` and `1e-3` mean what their key expects."""
+
+    def construct_scalar(self, node: Any) -> Any:
+        return None if not node.style and node.value in ("", "~", "null") else super().construct_scalar(node)
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                problem = f"the key {key.value!r} appears twice; keep one"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        mapping = super().construct_mapping(node, deep)
+        merged = mapping.pop("<<", {})
+        return {**merged, **mapping} if isinstance(merged, dict) else {"<<": merged, **mapping}
+
+
+def read_bytes(path: Path) -> bytes:
+    """The content of a small file that a user wrote."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_DOCUMENT_BYTES + 1)
+    except OSError as error:
+        raise FlowerError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    if len(content) > MAX_DOCUMENT_BYTES:
+        raise FlowerError(f"{path} is larger than {MAX_DOCUMENT_BYTES >> 20} MiB. Check that it is the right file.")
+    return content
+
+
+def read_yaml(path: Path) -> Any:
+    """Mappings, lists, None and text. Numbers and flags stay text until `validate` converts them."""
+    try:
+        return yaml.load(read_bytes(path), _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise FlowerError(f"{path}, line {line}: {error.problem}. Correct the YAML there.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise FlowerError(f"{path} is not YAML text ({error}). Save it as UTF-8.") from None
+
+
+def read_json(path: Path) -> Any:
+    def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        for key, count in Counter(key for key, _ in pairs).items():
+            if count > 1:
+                raise FlowerError(f"{path}: the key {key!r} appears twice; keep one.")
+        return dict(pairs)
+
+    try:
+        return json.loads(read_bytes(path), object_pairs_hook=without_duplicates)
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise FlowerError(f"{path} is not valid JSON: {error}. Correct it, and save it as UTF-8.") from None
+
+
+def validate(model: type[FrozenT], data: Any, source: object) -> FrozenT:
+    """`data` as a `model`. `source` says where it came from, in the error."""
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        raise FlowerError("\n".join(f"{source}: {_describe(fault)}" for fault in error.errors()[:20])) from None
+
+
+def _describe(fault: Any) -> str:
+    key = ".".join(str(part) for part in fault["loc"])
+    if fault["type"] == "missing":
+        return f"{key} is missing, and has no default. Add it."
+    if fault["type"] == "extra_forbidden":
+        return f"{key} is not a known key. Check its spelling and indentation, or remove it."
+    if fault["type"] == "value_error":
+        return f"{key}: {fault['ctx']['error']}".removeprefix(": ")
+    found = fault["input"]
+    shown = f"a {type(found).__name__}" if isinstance(found, (dict, list)) else f"{found!r:.80}"
+    return f"{key or 'the top level'}: found {shown}. {fault['msg']}."

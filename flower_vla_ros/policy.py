@@ -1,0 +1,177 @@
+"""What every policy takes, returns and declares, whether it is FLOWER, OpenVLA or a remote server."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from pydantic import Field, model_validator
+
+from flower_vla_ros.documents import Frozen
+from flower_vla_ros.errors import FlowerError
+
+Image = NDArray[np.uint8]
+Floats = NDArray[np.floating[Any]]
+
+ACTION_SPACES = {"joint_single": 8, "eef_delta": 7, "bimanual_nav": 16}
+"""Width of each action space, in FLOWER's index order."""
+
+MAX_IMAGE_SIDE = 8192
+MAX_INSTRUCTION_CHARACTERS = 2000
+
+Quantity = Literal["joint", "gripper", "translation", "rotation", "velocity", "unknown"]
+RotationForm = Literal["rotation_vector", "euler_xyz", "euler_xyz_difference"]
+
+
+class Dimension(Frozen):
+    """The meaning of one number of an action or a state. None stands for unknown, and can't drive a robot."""
+
+    name: str
+    column: int = Field(ge=0, description="Its place in the action space, or in the state vector.")
+    quantity: Quantity = Field(
+        description="joint: an absolute position. translation, rotation: the end effector's motion in one step. "
+        "velocity: of the base."
+    )
+    unit: Literal["rad", "m", "rad/s", "m/s"] | None = None
+    scale: float = Field(1.0, description="The physical value, in `unit`, is scale * number + offset.")
+    offset: float = 0.0
+    frame: Literal["base", "tool"] | None = Field(None, description="The axes of a translation or rotation.")
+    rotation: RotationForm | None = Field(
+        None,
+        description="euler_xyz is a turn about the fixed x, y and z axes in that order; euler_xyz_difference is "
+        "added to those three angles of the pose.",
+    )
+    adds_to: Literal["target", "measured"] | None = Field(None, description="The pose that a delta starts from.")
+    open: float | None = Field(None, description="The number that means an open gripper.")
+    closed: float | None = None
+    binary: bool = Field(False, description="A gripper that goes to whichever of open and closed is nearer.")
+
+    @model_validator(mode="after")
+    def _invertible(self) -> "Dimension":
+        if self.scale == 0 or (self.open is not None and self.open == self.closed):
+            raise ValueError(f"{self.name} can't be inverted: scale must not be 0, and open must differ from closed.")
+        return self
+
+
+class PolicySpec(Frozen):
+    """What a checkpoint needs, and what its numbers mean."""
+
+    action_space: str
+    actions: tuple[Dimension, ...] = Field(min_length=1, description="The valid dimensions, as in `chunk.actions`.")
+    state: tuple[Dimension, ...] = Field((), description="What `Observation.state` holds; empty if it is unused.")
+    state_range: tuple[tuple[float, float], ...] = Field((), description="Low and high of each, in the training data.")
+    cameras: tuple[str, ...] = Field(min_length=1, description="Roles, in the model's order.")
+    image_size: int = Field(gt=0, description="Side of the square that images are stretched to, in pixels.")
+    frames: int = Field(1, ge=1, description="T: frames from each camera, one period apart, oldest first.")
+    rate_hz: float | None = Field(None, gt=0, description="Action steps a second.")
+    chunk_length: int = Field(ge=1)
+    play_steps: int = Field(ge=1, description="Steps that its authors play before they predict again.")
+    noise_shape: tuple[int, int] | None = Field(None, description="Of `noise=`; None if it samples nothing.")
+    continues_prefix: bool = False
+    robot: str | None = Field(None, description="The profile that named its dimensions, if it was trained with one.")
+
+    @property
+    def action_names(self) -> tuple[str, ...]:
+        return tuple(dimension.name for dimension in self.actions)
+
+
+@dataclass(frozen=True)
+class Observation:
+    images: Mapping[str, Image]
+    """By camera role: uint8 RGB, [height, width, 3] or [T, height, width, 3], oldest first."""
+    instruction: str
+    state: ArrayLike | None = None
+    """One number for each of `PolicySpec.state`, in the training data's units."""
+
+
+@dataclass(frozen=True)
+class ActionChunk:
+    actions: Floats
+    """[steps, valid dimensions], in the training data's units. Row 0 starts at the observation's time."""
+    names: tuple[str, ...]
+
+
+class Policy(Protocol):
+    """Keeps no state that changes a result."""
+
+    @property
+    def spec(self) -> PolicySpec: ...
+
+    def predict(
+        self,
+        observation: Observation,
+        *,
+        noise: ArrayLike | None = None,
+        prefix: ArrayLike | None = None,
+        delay_steps: int = 0,
+    ) -> ActionChunk:
+        """One chunk.
+
+        `noise` is the sampler's start, of `spec.noise_shape`. `prefix` is the unplayed rest of the last chunk, in
+        output units, for the new one to continue; its first `delay_steps` rows will have been played on arrival.
+        """
+        return self.predict_batch([observation], noise=[noise], prefix=[prefix], delay_steps=[delay_steps])[0]
+
+    def predict_batch(
+        self,
+        observations: Sequence[Observation],
+        *,
+        noise: Sequence[ArrayLike | None] | None = None,
+        prefix: Sequence[ArrayLike | None] | None = None,
+        delay_steps: Sequence[int] | None = None,
+    ) -> list[ActionChunk]:
+        """As `predict`, with one entry for each observation. No row depends on another."""
+        ...
+
+    def model_view(self, image: Image) -> Image:
+        """One [height, width, 3] frame as the network sees it, before normalisation."""
+        ...
+
+
+def checked_frames(observation: Observation, spec: PolicySpec) -> list[Image]:
+    """Each camera's frames as [T, height, width, 3], in the model's order."""
+    views = []
+    for role in spec.cameras:
+        if role not in observation.images:
+            raise FlowerError(
+                f"The observation has the cameras {list(observation.images)}, but the policy needs "
+                f"{list(spec.cameras)}. Add {role!r}."
+            )
+        image = np.asarray(observation.images[role])
+        frames = image[None] if image.ndim == 3 else image
+        if frames.dtype != np.uint8 or frames.ndim != 4 or frames.shape[-1] != 3 or not frames.size:
+            raise FlowerError(
+                f"Image {role!r} is {image.dtype} of shape {image.shape}. "
+                "Pass uint8 RGB, [height, width, 3] or [T, height, width, 3]."
+            )
+        if max(frames.shape[1:3]) > MAX_IMAGE_SIDE:
+            raise FlowerError(f"Image {role!r} has shape {image.shape}. Scale it to {MAX_IMAGE_SIDE} pixels or less.")
+        views.append(frames)
+    return views
+
+
+def checked_array(name: str, values: ArrayLike | None, shape: tuple[int | None, ...]) -> Floats:
+    """`values` as finite float32 numbers of `shape`, in which None allows any length."""
+    wanted = f"Pass finite numbers of shape [{', '.join('n' if size is None else str(size) for size in shape)}]."
+    if values is None:
+        raise FlowerError(f"This policy needs {name}, and none was given. {wanted}")
+    try:
+        array = np.asarray(values, dtype=np.float32)
+    except (TypeError, ValueError):
+        raise FlowerError(f"{name} is not an array of numbers. {wanted}") from None
+    if array.ndim != len(shape) or any(size not in (None, got) for size, got in zip(shape, array.shape, strict=True)):
+        raise FlowerError(f"{name} has shape {list(array.shape)}. {wanted}")
+    if not np.isfinite(array).all():
+        raise FlowerError(f"{name} holds NaN or infinity. {wanted}")
+    return array
+
+
+def checked_instruction(instruction: object) -> str:
+    if not isinstance(instruction, str):
+        raise FlowerError(f"The instruction is a {type(instruction).__name__}. Pass text.")
+    if len(instruction) > MAX_INSTRUCTION_CHARACTERS:
+        raise FlowerError(
+            f"The instruction has {len(instruction)} characters; the limit is {MAX_INSTRUCTION_CHARACTERS}. Shorten it."
+        )
+    return instruction

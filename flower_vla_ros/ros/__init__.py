@@ -1,0 +1,1 @@
+"""The policy node, its inputs and its outputs: wiring around `control`."""
