@@ -1,0 +1,38 @@
+"""Chooses where, and in what precision, a network runs."""
+
+import torch
+
+from flower_vla_ros.errors import FlowerError
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+AUTOMATIC = (None, "", "auto")
+
+
+def choose_device(name: str | torch.device | None) -> torch.device:
+    """The first GPU if there is one, unless `name` says otherwise."""
+    available = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    if name in AUTOMATIC:
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    chosen = f"cuda:{torch.cuda.current_device()}" if str(name) == "cuda" and torch.cuda.is_available() else str(name)
+    if chosen not in available:
+        raise FlowerError(
+            f"device is {str(name)!r}, but torch {torch.__version__} finds only {available}. Choose one of those or "
+            "auto. A GPU needs its driver and a CUDA build of torch."
+        )
+    return torch.device(chosen)
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the processor has instructions for it. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def choose_dtype(name: str | torch.dtype | None, device: torch.device) -> torch.dtype:
+    """The fastest precision that the processor has, unless `name` says otherwise."""
+    if name in AUTOMATIC:
+        return torch.bfloat16 if has_bfloat16(device) else torch.float32
+    if (dtype := DTYPES.get(str(name).removeprefix("torch."))) is None:
+        raise FlowerError(f"dtype is {name!r}. Choose auto or one of {list(DTYPES)}.")
+    return dtype

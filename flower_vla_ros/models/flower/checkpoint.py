@@ -1,0 +1,190 @@
+"""A FLOWER checkpoint in memory, and the folder format that fine-tuning writes."""
+
+import os
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from pydantic import Field, model_validator
+from safetensors.torch import save_file
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from flower_vla_ros.documents import Frozen, read_json, validate
+from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.models.flower.config import FlowerConfig
+from flower_vla_ros.models.flower.network import FlowerNetwork
+from flower_vla_ros.models.flower.text import PLACEHOLDER, read_tokenizer
+from flower_vla_ros.models.statistics import Statistics
+from flower_vla_ros.models.weights import Weights, fill, open_safetensors, skeleton
+from flower_vla_ros.policy import ACTION_SPACES, Dimension, Floats, PolicySpec
+
+FORMAT_VERSION = 1
+MANIFEST, WEIGHTS, TOKENIZER = "flower.json", "model.safetensors", "tokenizer.json"
+CPU = torch.device("cpu")
+
+
+def _placed(values: ArrayLike, statistics: Statistics | None, dimensions: tuple[Dimension, ...], width: int) -> Floats:
+    numbers = np.asarray(values, np.float32) if statistics is None else statistics.normalise(values)
+    placed = np.zeros((*numbers.shape[:-1], width), np.float32)
+    placed[..., [dimension.column for dimension in dimensions]] = numbers
+    return placed
+
+
+class Entry(Frozen):
+    """One robot in one action space, as the network was trained on it."""
+
+    spec: PolicySpec
+    action_statistics: Statistics | None = Field(description="Of `spec.actions`. None: the network works in its units.")
+    state_statistics: Statistics | None = Field(None, description="Of `spec.state`.")
+    prompt: str = PLACEHOLDER
+    frequency: float = Field(ge=0, description="What the frequency embedding is told, which need not be the rate.")
+    masks_unused_columns: bool = Field(
+        True, description="False if columns outside `spec.actions` were trained as zeros."
+    )
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Entry":
+        spec = self.spec
+        if PLACEHOLDER not in self.prompt:
+            raise ValueError(f"the prompt {self.prompt!r} is a template, and must contain {PLACEHOLDER}.")
+        if spec.action_space not in ACTION_SPACES:
+            raise ValueError(f"{spec.action_space!r} is no action space; choose from {list(ACTION_SPACES)}.")
+        if max(self.columns) >= ACTION_SPACES[spec.action_space]:
+            raise ValueError(f"{spec.action_space} has {ACTION_SPACES[spec.action_space]} columns, not {self.columns}.")
+        for dimensions, statistics in ((spec.actions, self.action_statistics), (spec.state, self.state_statistics)):
+            if len({dimension.column for dimension in dimensions}) < len(dimensions):
+                raise ValueError("two dimensions share a column; give each its own.")
+            if statistics and len(statistics.low) != len(dimensions):
+                raise ValueError(f"there are statistics of {len(statistics.low)} dimensions for {len(dimensions)}.")
+        return self
+
+    @property
+    def columns(self) -> list[int]:
+        return [dimension.column for dimension in self.spec.actions]
+
+    def valid(self, action_dim: int) -> Floats:
+        """This entry's row of `Conditions.valid`."""
+        live = self.columns if self.masks_unused_columns else range(ACTION_SPACES[self.spec.action_space])
+        return np.isin(np.arange(action_dim), live).astype(np.float32)
+
+    def model_actions(self, actions: ArrayLike, action_dim: int) -> Floats:
+        """[..., valid dimensions] in the data's units, to normalised [..., action_dim]."""
+        return _placed(actions, self.action_statistics, self.spec.actions, action_dim)
+
+    def model_state(self, state: ArrayLike, width: int) -> Floats:
+        return _placed(state, self.state_statistics, self.spec.state, width)
+
+    def output_actions(self, actions: Floats) -> Floats:
+        """The inverse of `model_actions`."""
+        valid = actions[..., self.columns]
+        return valid if self.action_statistics is None else self.action_statistics.restore(valid)
+
+
+def check_entry(config: FlowerConfig, entry: Entry) -> None:
+    """Refuses an entry that the network can't serve."""
+    spec, space = entry.spec, entry.spec.action_space
+    served = [name for name in config.action_spaces if ACTION_SPACES[name] <= config.action_dim]
+    if space not in served:
+        raise FlowerError(
+            f"This checkpoint (action_dim {config.action_dim}) can't serve the action space {space}, only {served}. "
+            "Choose one of those, or fine-tune it."
+        )
+    if any(dimension.column >= config.state_widths.get(space, 0) for dimension in spec.state):
+        raise FlowerError(
+            f"The state of {space} has {len(spec.state)} dimensions, but its encoder takes "
+            f"{config.state_widths.get(space, 0)}. Use statistics that belong to this checkpoint."
+        )
+    if spec.chunk_length > config.max_chunk_length:
+        raise FlowerError(
+            f"chunk_length is {spec.chunk_length}, but the position table has {config.max_chunk_length} rows. Lower it."
+        )
+    check_sequence(config, spec.image_size, len(spec.cameras) * spec.frames)
+
+
+def check_sequence(config: FlowerConfig, image_size: int, frames: int) -> None:
+    side = config.tower.grid_side(image_size)
+    if not 1 <= side <= config.tower.max_grid_side:
+        raise FlowerError(
+            f"image_size {image_size} makes a grid of side {side}; the model takes 1 to {config.tower.max_grid_side}. "
+            "Use the size that it was trained on."
+        )
+    tokens = frames * (1 + side * side) + 1 + config.text_length
+    if tokens > config.encoder.max_tokens:
+        raise FlowerError(
+            f"{frames} frames of {image_size} px and the text make {tokens} tokens; the encoder takes "
+            f"{config.encoder.max_tokens}. Use fewer or smaller frames."
+        )
+
+
+class Manifest(Frozen):
+    format_version: int
+    config: FlowerConfig
+    entries: dict[str, Entry] = Field(min_length=1)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    config: FlowerConfig
+    tokenizer: Tokenizer
+    weights: Weights
+    """By their names in `FlowerNetwork.state_dict()`."""
+    entries: Mapping[str, Entry]
+
+    def __post_init__(self) -> None:
+        if (tokens := self.tokenizer.get_vocab_size()) > self.config.encoder.vocabulary:
+            raise FlowerError(
+                f"The tokenizer has {tokens} tokens, but {self.path} has {self.config.encoder.vocabulary} embeddings. "
+                f"Put the {TOKENIZER} that it was trained with beside it."
+            )
+
+    def network(self, device: torch.device = CPU, dtype: torch.dtype = torch.float32) -> FlowerNetwork:
+        """In evaluation mode, with every tensor from the checkpoint."""
+        return fill(skeleton(lambda: FlowerNetwork(self.config)), self.weights, device, dtype, self.path).eval()
+
+
+def read_checkpoint(folder: Path) -> Checkpoint:
+    document = read_json(folder / MANIFEST)
+    version = document.get("format_version") if isinstance(document, dict) else None
+    if version != FORMAT_VERSION:
+        raise FlowerError(
+            f"{folder / MANIFEST} has format_version {version!r}, and this release reads {FORMAT_VERSION}. "
+            "Install the release of flower_vla_ros that wrote it, or a later one."
+        )
+    manifest = validate(Manifest, document, folder / MANIFEST)
+    tokenizer, weights = read_tokenizer(folder / TOKENIZER), open_safetensors(folder / WEIGHTS)
+    return Checkpoint(folder, manifest.config, tokenizer, weights, manifest.entries)
+
+
+def save_checkpoint(
+    folder: Path,
+    config: FlowerConfig,
+    state: Mapping[str, Tensor],
+    tokenizer: Tokenizer,
+    entries: Mapping[str, Entry],
+    dtype: torch.dtype = torch.float32,
+) -> None:
+    """Writes a new folder, whole or not at all. `state` is a `FlowerNetwork.state_dict()`."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise FlowerError(f"{folder} already exists. Choose another name for the checkpoint, or move it away.")
+    for entry in entries.values():
+        check_entry(config, entry)
+    manifest = Manifest(format_version=FORMAT_VERSION, config=config, entries=dict(entries))
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{folder.name}-", dir=folder.parent) as scratch:
+        draft = Path(scratch) / "checkpoint"
+        draft.mkdir()
+        (draft / MANIFEST).write_text(manifest.model_dump_json(indent=1) + "\n", encoding="utf-8")
+        tokenizer.save(str(draft / TOKENIZER), pretty=False)
+        save_file({name: value.detach().to(CPU, dtype).contiguous() for name, value in state.items()}, draft / WEIGHTS)
+        # safetensors makes its file private, whatever the umask.
+        (draft / WEIGHTS).chmod((draft / MANIFEST).stat().st_mode)
+        for path in draft.iterdir():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        draft.rename(folder)

@@ -1,0 +1,171 @@
+"""FLOWER as a Policy: checks and batches observations, runs the network, and restores the data's units."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.models.flower.checkpoint import Entry, check_sequence
+from flower_vla_ros.models.flower.flow import Conditions
+from flower_vla_ros.models.flower.network import FlowerNetwork, prefix_weights
+from flower_vla_ros.models.flower.text import fill_prompt, tokenize
+from flower_vla_ros.models.graphs import MAX_BATCH, Arrays, EagerRunner, Runner
+from flower_vla_ros.models.images import resize
+from flower_vla_ros.policy import (
+    ActionChunk,
+    Floats,
+    Image,
+    Observation,
+    Policy,
+    PolicySpec,
+    checked_array,
+    checked_frames,
+)
+
+PUBLISHED_IMAGE_SIZES = (112, 224)
+
+
+class ChunkProgram:
+    """From uint8 frames to normalised actions, wholly on the device."""
+
+    def __init__(self, network: FlowerNetwork, entry: Entry) -> None:
+        self.network = network
+        self.device = network.vlm.flow_vector.device
+        self.views = [f"view{index}" for index in range(len(entry.spec.cameras))]
+        self.state_width = network.config.state_widths[entry.spec.action_space] if entry.spec.state else 0
+        self.conditions = Conditions(
+            (entry.spec.action_space,),
+            torch.tensor([entry.frequency], device=self.device),
+            torch.from_numpy(entry.valid(network.config.action_dim)[None]).to(self.device),
+        )
+        self.signals: Tensor | None = None
+
+    def hoist(self) -> None:
+        """Computes once what no observation changes."""
+        if not self.state_width:
+            with torch.inference_mode():
+                self.signals = self.network.constant_signals(self.conditions)
+
+    def __call__(self, inputs: dict[str, Tensor], image_size: int) -> Tensor:
+        frames = torch.cat([resize(inputs[view], image_size, self.network.config.resize) for view in self.views], 1)
+        encoded = self.network.vlm(frames, inputs["input_ids"], inputs["text_mask"])
+        conditions = replace(self.conditions.each_repeated(len(frames)), state=inputs.get("state"))
+        signals = self.signals
+        if signals is not None:
+            signals = signals[:, :, :, None].expand(-1, -1, -1, len(frames), -1).flatten(2, 3)
+        prefix = inputs["prefix"], inputs["prefix_weights"]
+        return self.network.sample(encoded, conditions, inputs["noise"], prefix, signals)
+
+
+class FlowerPolicy(Policy):
+    def __init__(
+        self,
+        network: FlowerNetwork,
+        tokenizer: Tokenizer,
+        entry: Entry,
+        *,
+        truncate: bool = False,
+        image_size_known: bool = True,
+    ) -> None:
+        self.network, self.tokenizer, self.entry = network, tokenizer, entry
+        self._truncate, self._image_size_known = truncate, image_size_known
+        self._shape = (entry.spec.chunk_length, network.config.action_dim)
+        self._spec = entry.spec.model_copy(update={"noise_shape": self._shape, "continues_prefix": True})
+        self.program = ChunkProgram(network, entry)
+        self.runner: Runner = EagerRunner(self.program, self.program.device)
+
+    @property
+    def spec(self) -> PolicySpec:
+        return self._spec
+
+    def model_view(self, image: Image) -> Image:
+        frames = checked_frames(Observation(dict.fromkeys(self.spec.cameras, image), ""), self.spec)[0]
+        return resize(torch.from_numpy(frames[-1].copy()), self.spec.image_size, self.network.config.resize).numpy()
+
+    def predict_batch(
+        self,
+        observations: Sequence[Observation],
+        *,
+        noise: Sequence[ArrayLike | None] | None = None,
+        prefix: Sequence[ArrayLike | None] | None = None,
+        delay_steps: Sequence[int] | None = None,
+    ) -> list[ActionChunk]:
+        count = len(observations)
+        for name, values in (("noise", noise), ("prefix", prefix), ("delay_steps", delay_steps)):
+            if values is not None and len(values) != count:
+                raise FlowerError(f"{name} has {len(values)} entries for {count} observations. Pass one for each.")
+        rows, alike = [], defaultdict(list)
+        for index, observation in enumerate(observations):
+            row = self._observed(observation) | self._sampler_inputs(
+                None if noise is None else noise[index],
+                None if prefix is None else prefix[index],
+                0 if delay_steps is None else delay_steps[index],
+            )
+            rows.append(row)
+            alike[tuple(row[view].shape for view in self.program.views)].append(index)
+        chunks = {}
+        for shapes, indices in alike.items():
+            size = self._image_size(shapes)
+            for start in range(0, len(indices), MAX_BATCH):
+                batch = indices[start : start + MAX_BATCH]
+                chunks.update(zip(batch, self.run([rows[index] for index in batch], size), strict=True))
+        return [ActionChunk(self.entry.output_actions(chunks[index]), self.spec.action_names) for index in range(count)]
+
+    def run(self, rows: Sequence[Arrays], image_size: int) -> Floats:
+        """Normalised actions [B, H, A] for rows of the same shapes."""
+        arrays = {name: np.array([row[name] for row in rows], order="C") for name in rows[0]}
+        if self.network.config.hides_padding and not self.runner.fixed_shapes:
+            length = arrays["text_mask"].sum(1).max()
+            arrays |= {name: arrays[name][:, :length] for name in ("input_ids", "text_mask")}
+        return self.runner(arrays, image_size)
+
+    def _image_size(self, shapes: Sequence[tuple[int, ...]]) -> int:
+        size = self.spec.image_size
+        if not self._image_size_known:
+            sides = {side for shape in shapes for side in shape[1:3]}
+            size = max(sides)
+            if len(sides) > 1 or size not in PUBLISHED_IMAGE_SIZES:
+                raise FlowerError(
+                    "The checkpoint's config does not say what size its images are resized to, and these have the "
+                    f"shapes {list(shapes)}. Load it with image_size= or preset=."
+                )
+        check_sequence(self.network.config, size, sum(shape[0] for shape in shapes))
+        return size
+
+    def _observed(self, observation: Observation) -> dict[str, NDArray[Any]]:
+        spec, row = self.spec, dict[str, NDArray[Any]]()
+        for view, role, frames in zip(self.program.views, spec.cameras, checked_frames(observation, spec), strict=True):
+            single = np.ndim(observation.images[role]) == 3
+            row[view] = np.broadcast_to(frames, (spec.frames, *frames.shape[1:])) if single else frames
+        prompt = fill_prompt(self.entry.prompt, observation.instruction)
+        ids, mask = tokenize(self.tokenizer, [prompt], self.network.config.text_length, truncate=self._truncate)
+        row["input_ids"], row["text_mask"] = ids[0], mask[0]
+        if spec.state:
+            state = checked_array("state", observation.state, (len(spec.state),))
+            row["state"] = self.entry.model_state(state, self.program.state_width)
+        return row
+
+    def _sampler_inputs(
+        self, noise: ArrayLike | None, prefix: ArrayLike | None, delay_steps: int
+    ) -> dict[str, NDArray[Any]]:
+        steps, action_dim = self._shape
+        if noise is None:
+            noise = np.random.default_rng().standard_normal(self._shape, np.float32)
+        if not isinstance(delay_steps, Integral) or delay_steps < 0:
+            raise FlowerError(f"delay_steps is {delay_steps!r}. Pass a whole number of steps, 0 or more.")
+        target, weights = np.zeros((2, steps, action_dim), np.float32)
+        if prefix is not None and not (isinstance(prefix, Sequence) and len(prefix) == 0):
+            rest = checked_array("prefix", prefix, (None, len(self.spec.actions)))
+            if len(rest) > steps:
+                raise FlowerError(f"prefix has {len(rest)} rows, and a chunk {steps}. Pass only the unplayed rest.")
+            target[: len(rest)] = self.entry.model_actions(rest, action_dim).clip(-1, 1)
+            weights[:, self.entry.columns] = prefix_weights(steps, len(rest), delay_steps)[:, None]
+        return {"noise": checked_array("noise", noise, self._shape), "prefix": target, "prefix_weights": weights}

@@ -1,0 +1,116 @@
+"""Runs a function of tensors on NumPy arrays: as it is, or as a replayed CUDA graph of compiled blocks."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+Arrays = Mapping[str, NDArray[Any]]
+Program = Callable[..., Tensor]
+"""Takes a dictionary of tensors, then any constants. It must not wait for the device, nor copy to or from it."""
+
+MAX_GRAPHS = 12
+MAX_BATCH = 32
+WARM_UP_RUNS = 2
+RECOMPILE_LIMIT = 256
+
+
+def can_compile(device: torch.device) -> bool:
+    """Triton supports Ampere and later. A CPU never compiles, so that it needs no C++ compiler."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0) and bool(find_spec("triton"))
+
+
+def compile_blocks(blocks: Iterable[nn.Module], backend: str | Callable[..., Any] = "inductor") -> None:
+    """Blocks of one class and shape share their compiled code, which takes far less time than the whole model would."""
+    for block in blocks:
+        block.compile(backend=backend, dynamic=False, fullgraph=True)
+
+
+def roomy_compiler() -> Any:
+    """Lets a block have a form for each stage and batch size. The setting is per thread, so it wraps each first run."""
+    return torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT, accumulated_recompile_limit=4 * RECOMPILE_LIMIT)
+
+
+class EagerRunner:
+    fixed_shapes = False
+
+    def __init__(self, program: Program, device: torch.device) -> None:
+        self.program, self.device = program, device
+
+    def __call__(self, arrays: Arrays, *constants: Hashable) -> NDArray[Any]:
+        with torch.inference_mode():
+            tensors = {name: torch.from_numpy(array).to(self.device) for name, array in arrays.items()}
+            return self.program(tensors, *constants).cpu().numpy()
+
+
+class _Graph:
+    """One capture, with the buffers that it reads and writes."""
+
+    def __init__(self, run: Program, arrays: Arrays, stream: torch.cuda.Stream, pool: Any) -> None:
+        self.pinned = {name: torch.from_numpy(array).pin_memory() for name, array in arrays.items()}
+        self.inputs = {name: tensor.to(stream.device) for name, tensor in self.pinned.items()}
+        self.graph = torch.cuda.CUDAGraph()
+        with roomy_compiler():
+            # Compilation, autotuning and the libraries' workspaces all have to happen before the capture.
+            for _ in range(WARM_UP_RUNS):
+                run(self.inputs)
+            # Other threads, such as another policy's, may go on using the GPU meanwhile.
+            with torch.cuda.graph(self.graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+                self.output = run(self.inputs)
+        self.result = torch.empty(self.output.shape, dtype=self.output.dtype).pin_memory()
+
+    def replay(self, arrays: Arrays, stream: torch.cuda.Stream) -> NDArray[Any]:
+        for name, array in arrays.items():
+            np.copyto(self.pinned[name].numpy(), array)
+            self.inputs[name].copy_(self.pinned[name], non_blocking=True)
+        self.graph.replay()
+        self.result.copy_(self.output, non_blocking=True)
+        stream.synchronize()
+        return self.result.numpy().copy()
+
+
+class GraphRunner:
+    """Captures a graph for each set of shapes and constants, and keeps the most recently used. Any thread may call it.
+
+    Every array and the result have the batch first. Batches are filled up to a power of two, so few graphs serve all.
+    """
+
+    fixed_shapes = True
+    _capturing = threading.Lock()
+    """torch allows one capture at a time in a process."""
+
+    def __init__(self, program: Program, device: torch.device) -> None:
+        self.program, self.device = program, device
+        self._stream = torch.cuda.Stream(device)
+        self._graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
+        self._lock = threading.Lock()
+        # The weights and constants were written on another stream.
+        torch.cuda.synchronize(device)
+
+    def __call__(self, arrays: Arrays, *constants: Hashable) -> NDArray[Any]:
+        count = len(next(iter(arrays.values())))
+        if spare := (1 << (count - 1).bit_length()) - count:
+            arrays = {name: np.concatenate([array, array[:1].repeat(spare, 0)]) for name, array in arrays.items()}
+        key = (constants, *((name, array.shape, array.dtype) for name, array in arrays.items()))
+        with self._lock, torch.inference_mode(), torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+            if key not in self._graphs:
+                self._graphs[key] = self._capture(arrays, constants)
+                if len(self._graphs) > MAX_GRAPHS:
+                    self._graphs.popitem(last=False)
+            self._graphs.move_to_end(key)
+            return self._graphs[key].replay(arrays, self._stream)[:count]
+
+    def _capture(self, arrays: Arrays, constants: tuple[Hashable, ...]) -> _Graph:
+        # Graphs can share their memory, since one runs at a time and its result is copied out at once.
+        pool = next((other.graph.pool() for other in self._graphs.values()), None)
+        with self._capturing:
+            return _Graph(lambda tensors: self.program(tensors, *constants), arrays, self._stream, pool)
+
+
+Runner = EagerRunner | GraphRunner

@@ -1,0 +1,40 @@
+"""The map between the training data's units and the range -1 to 1 that a network works in."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+from pydantic import AliasChoices, Field, model_validator
+
+from flower_vla_ros.documents import Frozen
+from flower_vla_ros.policy import Floats
+
+EPSILON = 1e-8
+
+
+class Statistics(Frozen):
+    """One entry for each dimension. `low` maps to -1 and `high` to 1."""
+
+    low: tuple[float, ...] = Field(validation_alias=AliasChoices("low", "p01", "q01"))
+    high: tuple[float, ...] = Field(validation_alias=AliasChoices("high", "p99", "q99"))
+    normalized: tuple[bool, ...] | None = Field(
+        None,
+        validation_alias=AliasChoices("normalized", "mask"),
+        description="False for a dimension that the network sees as it is, such as a gripper. None is all true.",
+    )
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Statistics":
+        if len(self.low) != len(self.high) or (self.normalized is not None and len(self.normalized) != len(self.low)):
+            raise ValueError("low, high and normalized need one entry for each dimension.")
+        if any(low > high for low, high in zip(self.low, self.high, strict=True)):
+            raise ValueError("a low value lies above its high one; swap them.")
+        return self
+
+    def normalise(self, values: ArrayLike) -> Floats:
+        """[..., dimensions], clipped to the range."""
+        values, low = np.asarray(values, np.float64), np.array(self.low)
+        scaled = np.clip(2 * (values - low) / (self.high - low + EPSILON) - 1, -1, 1)
+        return np.where(self.normalized or True, scaled, values).astype(np.float32)
+
+    def restore(self, values: ArrayLike) -> Floats:
+        values, low = np.asarray(values, np.float64), np.array(self.low)
+        return np.where(self.normalized or True, (values + 1) / 2 * (self.high - low) + low, values).astype(np.float32)
