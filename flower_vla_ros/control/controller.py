@@ -1,0 +1,316 @@
+"""The run state: who commands the robot, when that ends, and why nothing moves."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from typing import Literal, NamedTuple
+
+from flower_vla_ros.control.inputs import Inputs
+from flower_vla_ros.control.limiters import Hits
+from flower_vla_ros.control.motion import Measured, Motion
+from flower_vla_ros.control.plan import Playback
+from flower_vla_ros.control.scheduler import Request, Schedule, Scheduler
+from flower_vla_ros.control.teleop import TeleopGoals
+from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.policy import ActionChunk, PolicySpec
+from flower_vla_ros.robots.body import Body
+from flower_vla_ros.robots.mapping import ActionMap, as_commands
+from flower_vla_ros.robots.profile import CARTESIAN, Profile
+from flower_vla_ros.robots.streams import VELOCITIES, TeleopStream, Values
+
+Authority = Literal["stopped", "policy", "teleop"]
+
+_HOLD_REPEATS = 3
+_RETRY_NS = 10**9
+
+
+class Now(NamedTuple):
+    ros_ns: int
+    """Times input ages and plans."""
+    steady_ns: int
+    """Monotonic. Times the worker, the dead-man button and teleop input, also while a simulation is paused."""
+
+
+class Controller:
+    """Feed it inputs, answer its requests, and send what `tick` returns once in each command period."""
+
+    def __init__(
+        self, profile: Profile, spec: PolicySpec | None, schedule: Schedule | None = None, *, simulated: bool = False
+    ) -> None:
+        """Without a `spec` it only passes teleop through. A `simulated` robot that teleports has been reset."""
+        self.profile, self._schedule, self._simulated = profile, schedule or Schedule(), simulated
+        self.mapping = ActionMap(profile, spec) if spec else None
+        if not (self.mapping or profile.teleop.inputs):
+            raise FlowerError(f"There is no checkpoint, and profile {profile.name} has no teleop.inputs. Give either.")
+        self.scheduler = Scheduler(self.mapping, self._schedule) if self.mapping else None
+        self.inputs = Inputs(profile, self.mapping)
+        self.channels = profile.teleop_channels.union(self.mapping.channels if self.mapping else ())
+        self.authority: Authority = "stopped"
+        self.stop_reason = "Not started."
+        self.instruction = ""
+        self.limit_hits: Hits = Counter()
+        self.body: Body | None = None
+        self._body_problem = ""
+        self.describe(None)
+
+        self._teleop = TeleopGoals(profile)
+        self._push_takes_over = False
+        self._emergency: bool | None = None
+        self._dead_man_ns: int | None = None
+        self._motion: Motion | None = None
+        self._playback: Playback | None = None
+        self._holds: list[Values] = []
+        self._last_grippers: Values = {}
+        self._in_flight: tuple[Request, int] | None = None
+        self._answer_wanted = False
+        self._failure: tuple[str, int] | None = None
+        self._seen_ns = self._ticked_ns = 0
+        self._cleared_ns: int | None = None
+
+    # Inputs. Cameras and the end-effector pose go straight to `inputs`, after `sync_clock`.
+
+    def describe(self, urdf: str | None) -> None:
+        try:
+            self.body = Body(self.profile, self.channels, urdf)
+        except FlowerError as error:
+            if self.profile.urdf:
+                raise
+            self._body_problem = str(error)
+
+    def sync_clock(self, now: Now) -> None:
+        rewound = now.ros_ns < self._seen_ns
+        self._seen_ns = now.ros_ns
+        if rewound:
+            self._ticked_ns = now.ros_ns
+            self.reset(now)
+
+    def on_joints(self, positions: Mapping[str, float], header_ns: int, now: Now) -> None:
+        self.sync_clock(now)
+        self.inputs.add_joints(positions, header_ns, now.ros_ns)
+        if self._motion and self.body and (jumped := self.inputs.jumped_joint(positions, self.body.limits)):
+            if self._simulated:
+                self.reset(now)
+            else:
+                self._let_go()
+                self._halt(f"Joint {jumped} jumped further than it can move. Check its sensor and its publishers.")
+
+    def on_teleop(self, stream: TeleopStream, values: Values, now: Now) -> None:
+        if self._teleop.add(stream, values, now.steady_ns) and self._push_takes_over:
+            with suppress(FlowerError):
+                self.take_over(now)
+
+    def on_emergency_stop(self, pressed: bool | None) -> None:
+        """None means that its state is no longer known."""
+        self._emergency = pressed
+        if pressed is not False:
+            self.stop(f"The emergency stop {'was pressed' if pressed else 'lost its publisher'}.")
+
+    def on_dead_man(self, held: bool, now: Now) -> None:
+        self._dead_man_ns = now.steady_ns if held else None
+        self.supervise(now)
+
+    def set_instruction(self, instruction: str) -> None:
+        if instruction != self.instruction:
+            self.instruction, self._failure = instruction, None
+            if self.authority == "policy":
+                self._discard()
+            self._answer_wanted = False
+
+    # Services. Those that can fail raise the cause.
+
+    def start(self, now: Now) -> None:
+        """Hands the robot to the policy or, if there is none, to the person."""
+        if not self.mapping:
+            self.take_over(now)
+        elif self.authority != "policy":
+            self._hand_to("policy", now)
+
+    def take_over(self, now: Now) -> None:
+        if not self.profile.teleop.inputs:
+            raise FlowerError(f"Profile {self.profile.name} has no teleop.inputs to take over with. Add them.")
+        if self.authority != "teleop":
+            self._hand_to("teleop", now)
+
+    def stop(self, reason: str) -> None:
+        """Latched until a start or a deliberate takeover."""
+        self._push_takes_over = False
+        self._halt(reason)
+
+    def reset(self, now: Now) -> None:
+        """Forgets the episode. Whoever was in control carries on from wherever the robot is next measured."""
+        self._let_go()
+        self.inputs.clear()
+        self._last_grippers = {} if self._simulated else self._last_grippers
+        self._cleared_ns = now.ros_ns
+        if self.scheduler:
+            self.scheduler.reseed()
+
+    # Inference.
+
+    def request(self, now: Now) -> Request | None:
+        """What to predict now, if anything. Every request must be answered by `deliver`."""
+        self.supervise(now)
+        if not self.scheduler or self._in_flight or not self.instruction or self.inputs.problem(now.ros_ns):
+            return None
+        self._answer_wanted = self.authority == "policy"
+        # After a failure, trial predictions find out when its cause has gone. They are never played.
+        retry = self._failure and now.steady_ns >= self._failure[1] + _RETRY_NS
+        if not (retry or (self._answer_wanted and self.scheduler.is_due(self.inputs.newest_stamp_ns()))):
+            return None
+        request = self.scheduler.request(self.inputs.snapshot(), self.instruction)
+        self._in_flight = (request, now.steady_ns)
+        return request
+
+    def deliver(self, request: Request, result: ActionChunk | BaseException, now: Now) -> bool:
+        """Whether the result became the plan."""
+        assert self.scheduler
+        assert self.mapping
+        self.supervise(now)
+        self._in_flight = None
+        if failure := self.scheduler.fault_in(result):
+            if request.instruction == self.instruction:
+                self._failure = (failure, now.steady_ns)
+                self.supervise(now)
+            return False
+        self._failure = None
+        if isinstance(result, BaseException) or not self._answer_wanted or self._problem("policy", now):
+            return False
+        played_ns = self._ticked_ns + round(self.profile.period_s * 1e9) if self._motion else now.ros_ns
+        plan = self.scheduler.adopt(request, result.actions, now.ros_ns, played_ns)
+        if plan:
+            self._motion = self._motion or self._engage(self.mapping.channels, now)
+            self._playback = Playback(plan, self.mapping, self._motion, played_ns)
+        elif self.scheduler.too_slow:
+            self._halt(self.scheduler.too_slow)
+        return plan is not None
+
+    # Commands.
+
+    def supervise(self, now: Now) -> None:
+        """Stops for any cause that has arisen. Call it also while the ROS clock stands still."""
+        self.sync_clock(now)
+        if self.authority == "stopped":
+            return
+        problem = self._problem(self.authority, now, inputs=not self._awaits_inputs(now))
+        if problem:
+            self._halt(problem)
+
+    def tick(self, now: Now) -> Values | None:
+        """The command to send now. None before the first start, and soon after a stop."""
+        self.supervise(now)
+        if self._holds and (not self._motion or len(self._holds) == _HOLD_REPEATS):
+            return self.take_hold()
+        if self.authority == "teleop" and not self._motion and not self._problem("teleop", now):
+            self._motion = self._engage(self.profile.teleop_channels, now)
+        if not self._motion or now.ros_ns <= self._ticked_ns:
+            return None
+        self._holds = []
+        elapsed_s, self._ticked_ns = (now.ros_ns - self._ticked_ns) / 1e9, now.ros_ns
+        measured = self.measured()
+        if self._motion.effector and measured.pose:
+            self._motion.effector.observe(measured.pose, elapsed_s)
+        if self.authority == "teleop":
+            goals = self._teleop.goals(now.steady_ns)
+        else:
+            goals = self._playback.goals(now.ros_ns + round(self.profile.period_s * 1e9)) if self._playback else {}
+        command = self._motion.step(goals, measured, elapsed_s)
+        self._last_grippers |= {name: command[name] for name in self.profile.grippers if name in command}
+        return command
+
+    def take_hold(self) -> Values | None:
+        """A hold that is waiting to be sent. It need not wait for the next tick."""
+        return self._holds.pop() if self._holds else None
+
+    def status(self, now: Now) -> str:
+        """The authority, a colon, and what is happening or why nothing is."""
+        if self.authority == "stopped":
+            problem = self._problem("policy" if self.mapping else "teleop", now, starting=True)
+            rest = "" if problem == self.stop_reason else f" {problem or 'Ready: call ~/start.'}"
+            return f"stopped: {self.stop_reason}{rest}"
+        if problem := self._problem(self.authority, now):
+            return f"{self.authority}: waiting after a reset. {problem}"
+        if self.authority == "teleop" or not self.scheduler:
+            return "teleop: a person is in control." + (" Call ~/start to hand back." if self.mapping else "")
+        moving = self.scheduler.plan and now.ros_ns < self.scheduler.plan.end_ns
+        return f"policy: {'commanding' if moving else 'holding until the next chunk'}, mode {self.scheduler.mode}."
+
+    def measured(self) -> Measured:
+        positions = self.inputs.positions()
+        assert self.body
+        pose = self.inputs.pose.values[-1] if self.inputs.pose.values else self.body.tip_pose(positions)
+        return Measured(as_commands(self.profile, positions), pose)
+
+    def _driven(self, authority: Authority) -> Collection[str]:
+        return self.mapping.channels if authority == "policy" and self.mapping else self.profile.teleop_channels
+
+    def _problem(self, authority: Authority, now: Now, *, inputs: bool = True, starting: bool = False) -> str | None:
+        """Why `authority` may not command. Nothing that only concerns the policy blocks a person."""
+        if self._emergency:
+            return "The emergency stop is pressed. Release it."
+        if self._emergency is None and (switch := self.profile.safety.emergency_stop):
+            return f"The state of the emergency stop is unknown. Publish it on {switch.topic}, latched or repeated."
+        if self.body is None:
+            return self._body_problem
+        if authority == "policy" and (problem := self._policy_problem(now)):
+            return problem
+        if not inputs:
+            return None
+        effector = self.profile.end_effector
+        pose = bool(effector and effector.pose_topic and CARTESIAN.intersection(self._driven(authority)))
+        problem = self.inputs.problem(now.ros_ns, cameras=authority == "policy", pose=pose)
+        if not problem and starting and authority == "policy":
+            measured = self.measured()
+            return self.body.out_of_bounds(self._driven(authority), measured.commands, measured.pose)
+        return problem
+
+    def _policy_problem(self, now: Now) -> str | None:
+        safety, timeout_s = self.profile.safety, self._schedule.inference_timeout_s
+        if safety.dead_man and self._dead_man_ns is None:
+            return f"The dead-man button on {safety.dead_man.topic} is not held. Hold it."
+        if safety.dead_man and now.steady_ns - (self._dead_man_ns or 0) > safety.dead_man_timeout_s * 1e9:
+            return f"The dead-man button on {safety.dead_man.topic} has gone silent. Make its driver repeat messages."
+        if self._in_flight and now.steady_ns - self._in_flight[1] > timeout_s * 1e9:
+            return f"Inference has hung for over {timeout_s:g} s. Restart the node, or raise inference_timeout_s."
+        if self._failure:
+            return self._failure[0]
+        return None if self.instruction else "There is no instruction. Set instruction:=, or publish on ~/instruction."
+
+    def _awaits_inputs(self, now: Now) -> bool:
+        """A reset empties the buffers; they get as long to refill as an input may be old."""
+        grace_ns = self.profile.safety.max_input_age_s * 1e9
+        return self._cleared_ns is not None and not self._motion and now.ros_ns - self._cleared_ns <= grace_ns
+
+    def _hand_to(self, authority: Authority, now: Now) -> None:
+        self.sync_clock(now)
+        if problem := self._problem(authority, now, starting=True):
+            raise FlowerError(problem)
+        self._halt("")
+        self.authority, self._push_takes_over = authority, authority == "policy"
+
+    def _engage(self, driven: Collection[str], now: Now) -> Motion:
+        assert self.body
+        measured = self.measured()
+        # A gripper that holds an object is measured wider than its command; starting from there would drop it.
+        start = Measured(measured.commands | self._last_grippers, measured.pose)
+        dimensions = self.mapping.dimensions if self.mapping and self.authority == "policy" else {}
+        self._ticked_ns = now.ros_ns - round(self.profile.period_s * 1e9)
+        binary = [name for name, dimension in dimensions.items() if dimension.binary]
+        return Motion(self.profile, self.body, driven, start, binary, self.limit_hits)
+
+    def _discard(self) -> Values:
+        """Drops the plan and any chunk in flight, and returns the hold."""
+        self._playback, self._answer_wanted = None, False
+        if self.scheduler:
+            self.scheduler.discard()
+        return self._motion.freeze() if self._motion else {}
+
+    def _halt(self, reason: str) -> None:
+        if hold := self._discard():
+            self._holds = [hold] * _HOLD_REPEATS
+        self._motion, self.authority, self.stop_reason = None, "stopped", reason
+
+    def _let_go(self) -> None:
+        """Zeroes velocities but holds no position, since the robot may now be somewhere else."""
+        hold = self._discard() or (self._holds[0] if self._holds else {})
+        velocities = {name: 0.0 for name in hold if name in VELOCITIES}
+        self._holds, self._motion = [velocities] * _HOLD_REPEATS if velocities else [], None

@@ -1,0 +1,150 @@
+"""Decides when to ask for a chunk, and how the answer joins the plan."""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from pydantic import Field
+
+from flower_vla_ros.control.inputs import Snapshot
+from flower_vla_ros.control.plan import Plan
+from flower_vla_ros.documents import Frozen
+from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.policy import ActionChunk, Floats, Policy
+from flower_vla_ros.robots.mapping import ActionMap
+
+Mode = Literal["auto", "sync", "async", "average", "rtc"]
+_LATE_CHUNKS_TO_STOP = 3
+
+
+class Schedule(Frozen):
+    mode: Mode = Field(
+        "auto",
+        description="sync: hold, predict, play. async: switch to each chunk as it comes. average: the mean of the "
+        "chunks that overlap. rtc: real-time chunking. auto: rtc (async if the policy can't), or sync for one-step "
+        "policies and slow machines.",
+    )
+    replan_steps: int = Field(0, ge=0, description="Steps between predictions; 0 takes them from the checkpoint.")
+    inference_timeout_s: float = Field(30.0, gt=0, description="A prediction that takes longer counts as hung.")
+    seed: int = Field(-1, ge=-1, description="Of the sampler's noise, again after each reset; -1 draws one.")
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """All that one prediction needs, so that it can run on another thread."""
+
+    snapshot: Snapshot
+    instruction: str
+    noise: Floats | None
+    prefix: Floats | None
+    delay_steps: int
+    at_rest: bool
+    """No plan was moving the robot, so none of the answer's rows will have been played on arrival."""
+
+    def run(self, policy: Policy) -> ActionChunk:
+        observation = self.snapshot.observation(self.instruction)
+        return policy.predict(observation, noise=self.noise, prefix=self.prefix, delay_steps=self.delay_steps)
+
+
+class Scheduler:
+    def __init__(self, mapping: ActionMap, schedule: Schedule) -> None:
+        self._spec, self._step_ns, self._schedule = mapping.spec, mapping.step_ns, schedule
+        if schedule.mode == "rtc" and not self._spec.continues_prefix:
+            raise FlowerError("mode is rtc, but this policy can't continue a chunk. Use mode:=auto.")
+        if schedule.replan_steps > self._spec.chunk_length:
+            raise FlowerError(
+                f"replan_steps is {schedule.replan_steps}, but chunks have {self._spec.chunk_length}. Lower it."
+            )
+        self._chunk_ns = self._spec.chunk_length * self._step_ns
+        self._delays_ns: deque[int] = deque(maxlen=8)
+        self._fastest_ns = math.inf
+        self._late_in_a_row = self._late_ns = 0
+        self.late_chunks = 0
+        self.plan: Plan | None = None
+        self._asked_ns = -1
+        self.reseed()
+
+    @property
+    def mode(self) -> Mode:
+        """The one in use. `auto` overlaps chunks once this machine has shown that it can keep up."""
+        if self._spec.chunk_length == 1:
+            return "sync"
+        if self._schedule.mode != "auto":
+            return self._schedule.mode
+        if self._fastest_ns > self._chunk_ns / 2:
+            return "sync"
+        return "rtc" if self._spec.continues_prefix else "async"
+
+    def reseed(self) -> None:
+        self._random = np.random.default_rng(self._schedule.seed if self._schedule.seed >= 0 else None)
+
+    def discard(self) -> None:
+        self.plan, self._asked_ns, self._late_in_a_row = None, -1, 0
+
+    def is_due(self, stamp_ns: int) -> bool:
+        """Whether an observation of this moment should be answered. Waiting for a new one keeps the delay short."""
+        if stamp_ns <= self._asked_ns:
+            return False
+        if self.plan is None:
+            return True
+        if self.mode == "sync":
+            return stamp_ns >= self.plan.end_ns
+        usual = 1 if self.mode == "average" else max(min(self._spec.play_steps, self._spec.chunk_length // 2), 1)
+        return stamp_ns >= self.plan.start_ns + (self._schedule.replan_steps or usual) * self._step_ns
+
+    def request(self, snapshot: Snapshot, instruction: str) -> Request:
+        self._asked_ns = snapshot.stamp_ns
+        shape = self._spec.noise_shape
+        noise = self._random.standard_normal(shape, np.float32) if shape else None
+        at_rest = self.plan is None or snapshot.stamp_ns >= self.plan.end_ns
+        if self.plan and self.mode == "rtc" and len(prefix := self.plan.rest(snapshot.stamp_ns)[0]):
+            delay_steps = min(math.ceil(max(self._delays_ns, default=0) / self._step_ns), len(prefix))
+            return Request(snapshot, instruction, noise, prefix, delay_steps, at_rest)
+        return Request(snapshot, instruction, noise, None, 0, at_rest)
+
+    def fault_in(self, result: ActionChunk | BaseException) -> str | None:
+        if isinstance(result, BaseException):
+            cause = "" if isinstance(result, FlowerError) else f"{type(result).__name__}: "
+            return f"Inference failed: {cause}{result}"
+        wanted = (self._spec.chunk_length, len(self._spec.actions))
+        if result.actions.shape != wanted:
+            return f"The policy returned actions of shape {result.actions.shape}, not {wanted}. Check its spec."
+        if not np.isfinite(result.actions).all():
+            return "The policy returned a non-finite action. Check the checkpoint, or try dtype:=float32."
+        return None
+
+    def adopt(self, request: Request, actions: Floats, now_ns: int, played_ns: int) -> Plan | None:
+        """The new plan, or None if the chunk came too late. Commands up to `played_ns` have been sent."""
+        stamp_ns = request.snapshot.stamp_ns
+        delay_ns = max(now_ns - stamp_ns, 0)
+        self._fastest_ns = min(self._fastest_ns, delay_ns)
+        steps, votes = len(actions), np.ones(len(actions))
+        if self.mode == "sync":
+            steps = min(self._schedule.replan_steps or self._spec.play_steps, steps)
+        elif delay_ns >= self._chunk_ns:
+            self.late_chunks += 1
+            self._late_in_a_row += 1
+            self._late_ns = delay_ns
+            return None
+        else:
+            self._delays_ns.append(delay_ns)
+        self._late_in_a_row = 0
+        if self.plan and self.mode == "average":
+            rest, weights = self.plan.rest(stamp_ns)
+            votes[: len(rest)] += weights
+            actions = actions.astype(np.float64)
+            actions[: len(rest)] += (rest - actions[: len(rest)]) * (weights / (weights + 1))[:, None]
+        start_ns = max(now_ns, played_ns) if request.at_rest else stamp_ns
+        self.plan = Plan(start_ns, self._step_ns, actions, steps, votes)
+        return self.plan
+
+    @property
+    def too_slow(self) -> str | None:
+        if self._late_in_a_row < _LATE_CHUNKS_TO_STOP:
+            return None
+        return (
+            f"{self._late_in_a_row} chunks in a row came too late: the last after {self._late_ns / 1e9:.2f} s, and a "
+            f"chunk lasts {self._chunk_ns / 1e9:.2f} s. Use mode:=sync, or a faster device."
+        )

@@ -1,0 +1,162 @@
+"""A robot profile: everything about one robot, from one YAML file."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, model_validator
+
+from flower_vla_ros.documents import Frozen, read_yaml, validate
+from flower_vla_ros.environment import CONFIG
+from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.policy import ACTION_SPACES
+from flower_vla_ros.robots.parts import Base, Camera, DataSet, EndEffector, Gripper, Joint, JointStates, Safety, Teleop
+from flower_vla_ros.robots.streams import BASE, GOAL_TYPES, POSE, TOPIC_PATTERN, TWIST, Output, Stroke
+
+FORMAT_VERSION = 1
+CARTESIAN = frozenset(TWIST + POSE)
+
+
+class Profile(Frozen):
+    version: int
+    name: str
+    command_rate_hz: float = Field(50, ge=5, le=1000)
+    stamps: Literal["header", "receive"] = "header"
+    cameras: dict[str, Camera] = Field(min_length=1)
+    joint_states: tuple[JointStates, ...] = Field(min_length=1)
+    description_topic: str = Field("robot_description", pattern=TOPIC_PATTERN)
+    urdf: Path | None = None
+    joints: dict[str, Joint] = Field({})
+    grippers: dict[str, Gripper] = Field({})
+    end_effector: EndEffector | None = None
+    base: Base | None = None
+    actions: dict[str, tuple[str | None, ...]] = Field(min_length=1)
+    outputs: tuple[Output, ...] = Field(min_length=1)
+    teleop: Teleop = Teleop()
+    safety: Safety = Safety()
+    data_set: DataSet = DataSet()
+
+    @property
+    def period_s(self) -> float:
+        return 1 / self.command_rate_hz
+
+    @cached_property
+    def strokes(self) -> dict[str, Stroke]:
+        """Where the joint states show each gripper."""
+        return {
+            name: gripper.state or Stroke(joint=name, open=gripper.open, closed=gripper.closed)
+            for name, gripper in self.grippers.items()
+        }
+
+    @cached_property
+    def measured_joints(self) -> tuple[str, ...]:
+        return (*self.joints, *(stroke.joint for stroke in self.strokes.values()))
+
+    @cached_property
+    def teleop_channels(self) -> frozenset[str]:
+        return frozenset(name for stream in self.teleop.inputs for name in (*stream.channels, *stream.grippers))
+
+    def outputs_for(self, channels: Collection[str]) -> tuple[Output, ...]:
+        """The outputs that move any of `channels`. Twists and poses convert to each other."""
+        wanted = CARTESIAN.union(channels) if CARTESIAN.intersection(channels) else frozenset(channels)
+        return tuple(output for output in self.outputs if wanted.intersection(output.channels))
+
+    def action_channels(self, space: str) -> tuple[str | None, ...]:
+        if space not in self.actions:
+            raise FlowerError(
+                f"Profile {self.name} maps the action spaces {list(self.actions)}, not {space}. "
+                f"Add actions.{space} to it, or use a checkpoint for one of those."
+            )
+        return self.actions[space]
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> "Profile":
+        if self.version != FORMAT_VERSION:
+            raise ValueError(f"version is {self.version}, but this release reads {FORMAT_VERSION}. Upgrade it.")
+        mimics = [name for gripper in self.grippers.values() for name in gripper.mimics]
+        _once("joints and grippers", [*self.joints, *self.grippers, *mimics, *BASE, *CARTESIAN])
+        known = [*self.joints, *self.grippers, *(BASE if self.base else ()), *(TWIST if self.end_effector else ())]
+        wire = [*known, *mimics, *(POSE if self.end_effector else ())]
+        sent = [name for output in self.outputs for name in output.channels]
+        _among("outputs", sent, wire)
+        _once("outputs", sent)
+        _once("the outputs' topics", [output.topic for output in self.outputs])
+        _among("teleop.inputs", self.teleop_channels, wire)
+        _among("teleop.inputs.grippers", [n for s in self.teleop.inputs for n in s.grippers], list(self.grippers))
+        if set(TWIST) & set(sent) and set(POSE) & set(sent):
+            raise ValueError("outputs command the end effector by both twist and pose. Keep one of them.")
+        for output in self.outputs:
+            self._check_output(output)
+        for space, channels in self.actions.items():
+            _among("actions", [space], list(ACTION_SPACES))
+            if len(channels) != ACTION_SPACES[space]:
+                raise ValueError(
+                    f"actions.{space} has {len(channels)} entries, not {ACTION_SPACES[space]}. "
+                    "Write null for a dimension that drives nothing."
+                )
+            mapped = [name for name in channels if name is not None]
+            _among(f"actions.{space}", mapped, known)
+            _once(f"actions.{space}", mapped)
+            self._check_driven(f"actions.{space}", mapped)
+        self._check_driven("teleop.inputs", self.teleop_channels)
+        return self
+
+    def _check_output(self, output: Output) -> None:
+        if output.type in GOAL_TYPES:
+            _among(f"the output {output.topic}", output.joints, list(self.grippers))
+        if (output.controller_timeout_s or 1) < 2 * self.period_s:
+            raise ValueError(
+                f"{output.topic} times out after {output.controller_timeout_s} s, which is less than two commands "
+                f"at {self.command_rate_hz:g} Hz. Raise command_rate_hz."
+            )
+        if (output.horizon_s or 1) < self.period_s:
+            raise ValueError(
+                f"{output.topic} has horizon_s {output.horizon_s}, so it would move faster than the limits. "
+                f"Make it at least the command period, {self.period_s:g} s."
+            )
+        if any(stream.topic == output.topic for stream in self.teleop.inputs):
+            raise ValueError(f"{output.topic} is both an output and a teleop input. Remap the teleop device's topic.")
+
+    def _check_driven(self, key: str, channels: Collection[str]) -> None:
+        for name in channels:
+            if not self.outputs_for([name]):
+                raise ValueError(f"{key} drives {name}, but no output carries it. Add it to an output.")
+        joints = [name for output in self.outputs_for(channels) for name in output.channels if name in self.joints]
+        if joints and CARTESIAN.intersection(channels):
+            raise ValueError(
+                f"{key} would command both the end effector and the joint {joints[0]}. "
+                "Drive one of them, and give the gripper an output of its own."
+            )
+
+
+def _once(key: str, names: Iterable[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise ValueError(f"{name} appears {count} times in {key}. Keep one.")
+
+
+def _among(key: str, names: Iterable[str], known: list[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise ValueError(f"{key} names {name!r}, which is not declared. Declare it, or use one of {known}.")
+
+
+def shipped_profiles() -> list[str]:
+    return sorted(path.stem for path in (CONFIG / "robots").glob("*.yaml"))
+
+
+def load_profile(robot: str | Path) -> Profile:
+    """`robot` is the name of a shipped profile, or a file."""
+    path = CONFIG / "robots" / f"{robot}.yaml" if robot in shipped_profiles() else Path(robot).expanduser()
+    if not path.is_file():
+        raise FlowerError(
+            f"robot is {str(robot)!r}: no such file. Give a profile's path, or one of {shipped_profiles()}."
+        )
+    data = read_yaml(path)
+    if isinstance(data, dict):
+        data.setdefault("name", path.stem)
+        if isinstance(data.get("urdf"), str):
+            data["urdf"] = path.parent / Path(data["urdf"]).expanduser()
+    return validate(Profile, data, path)

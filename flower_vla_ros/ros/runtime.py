@@ -1,0 +1,56 @@
+"""Starts and ends rclpy so that a node can still publish after SIGINT or SIGTERM."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import rclpy
+from rclpy.executors import SingleThreadedExecutor
+from rclpy.node import Node
+from rclpy.qos import DurabilityPolicy, QoSProfile
+from rclpy.signals import SignalHandlerOptions
+
+from flower_vla_ros.environment import transport_environment
+from flower_vla_ros.errors import FlowerError
+
+LATCHED = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+@contextmanager
+def ros_context(arguments: Sequence[str] = ()) -> Iterator[None]:
+    """rclpy without its own signal handler, which would close the context before a stop command could be sent."""
+    os.environ.update(transport_environment())
+    try:
+        rclpy.init(args=["flower-vla", *arguments], signal_handler_options=SignalHandlerOptions.NO)
+    except RuntimeError as error:
+        raise FlowerError(f"ROS 2 refused the arguments {list(arguments)}: {error}") from None
+    try:
+        yield
+    finally:
+        rclpy.try_shutdown()
+
+
+@contextmanager
+def interruption() -> Iterator[threading.Event]:
+    """An event that SIGINT, SIGTERM and SIGHUP set, in place of ending the process."""
+    interrupted = threading.Event()
+    previous = {number: signal.signal(number, lambda *_: interrupted.set()) for number in _SIGNALS}
+    try:
+        yield interrupted
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def spin(node: Node, until: threading.Event) -> None:
+    # The multi-threaded executor starves timers.
+    executor = SingleThreadedExecutor(context=node.context)
+    executor.add_node(node)
+    try:
+        while not until.is_set():
+            executor.spin_once(timeout_sec=0.05)
+    finally:
+        executor.remove_node(node)
