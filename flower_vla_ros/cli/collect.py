@@ -1,0 +1,48 @@
+"""`flower-vla collect`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+
+def command(
+    bag: Annotated[Path, Argument(help="The bag to write: a folder that does not exist yet.")],
+    task: Annotated[str, Option(help="bimanual-pick or arm-pick.")] = "bimanual-pick",
+    action_space: Annotated[str | None, Option(help="For the arm: joint_single (the default) or eef_delta.")] = None,
+    episodes: Annotated[int, Option(min=1, max=1_000_000, help="How many to record.")] = 100,
+    seed: Annotated[int, Option(min=0, help="No seed gives a layout that `eval` uses.")] = 0,
+    size: Annotated[int, Option(help="Side of the images, in pixels.")] = 64,
+    masks: Annotated[bool, Option(help="Also record where the named cube shows, for training.")] = True,
+    mishaps: Annotated[float, Option(min=0, max=1, help="Share of episodes that begin with a recovery.")] = 0.7,
+    as_json: Annotated[bool, Option("--json", help="Print the summary as JSON.")] = False,
+) -> None:
+    """Record the simulator's scripted expert as a rosbag2 bag. Needs no ROS."""
+    from rich.console import Console
+    from rich.progress import track
+
+    from flower_vla_ros.sim.bag import new_bag
+    from flower_vla_ros.sim.collection import Collector
+    from flower_vla_ros.sim.scenes import find_task
+
+    chosen = find_task(task)
+    collector = Collector(chosen, action_space, size, masks=masks, mishap_share=mishaps)
+    with new_bag(bag) as recording:
+        running = collector.record(recording, seed, episodes)
+        kept = [
+            done.frames for done in track(running, "Recording", episodes, console=Console(stderr=True)) if done.kept
+        ]
+    summary = {
+        "bag": str(bag),
+        "robot": chosen.robot.profile,
+        "action_space": collector.action_space,
+        "episodes": len(kept),
+        "discarded": episodes - len(kept),
+        "frames": sum(kept),
+    }
+    text = (
+        "{bag}: {episodes} episodes, {frames} frames, in {action_space} for the profile {robot}. "
+        "The expert failed in {discarded} more, which are marked as discarded."
+    )
+    print(json.dumps(summary) if as_json else text.format(**summary))
