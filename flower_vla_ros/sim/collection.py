@@ -11,6 +11,8 @@ from flower_vla_ros.sim.scenes import Task, choose_action_space, draw_layout, ep
 from flower_vla_ros.sim.world import STEP_NS, World
 
 _PERIOD_NS = round(PERIOD_S * 1e9)
+_RESTING_FRAMES = 3
+"""At the end, so that a policy learns to keep still with the cube in its hand."""
 _PAUSE_NS = 2 * 10**9
 """Between episodes, so that no input of one counts as recent in the next."""
 
@@ -48,8 +50,8 @@ class Collector:
         bag.time_ns += STEP_NS
         bag.text("flower_vla/episode", "start")
         bag.time_ns += STEP_NS
-        frames, finished = 0, False
-        while not finished and frames < self._task.time_limit_s * RATE_HZ:
+        frames = at_rest = 0
+        while at_rest < _RESTING_FRAMES and frames < self._task.time_limit_s * RATE_HZ:
             self._sense(bag)
             move = self._expert.move(world.state)
             values = self._expert.channels(move)
@@ -58,7 +60,7 @@ class Collector:
             world.drives.command({name: values[name] for out in self._outputs for name in out.channels}, PERIOD_S)
             world.step(_PERIOD_NS // STEP_NS)
             bag.time_ns += _PERIOD_NS
-            frames, finished = frames + 1, move.finished
+            frames, at_rest = frames + 1, at_rest + move.finished
         bag.text("flower_vla/episode", "stop" if world.success else "discard")
         return Demonstration(frames, world.success)
 

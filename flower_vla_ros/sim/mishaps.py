@@ -11,7 +11,7 @@ import numpy as np
 
 from flower_vla_ros.sim.expert import Expert
 from flower_vla_ros.sim.kinematics import Kinematics
-from flower_vla_ros.sim.scenes import FINGER_TRAVEL_M, TABLE_HEIGHT_M
+from flower_vla_ros.sim.scenes import CAMERA_FOV_RAD, FINGER_TRAVEL_M, TABLE_HEIGHT_M
 from flower_vla_ros.sim.world import World
 
 _WRONG_CUBE_SHARE = 0.2
@@ -23,7 +23,7 @@ class Mishaps:
         self._world, self._expert, self._kinematics = world, Expert(world.task), Kinematics(world.task.robot)
 
     def cause(self, random: np.random.Generator) -> None:
-        """Call after a reset. The robot ends up off the way to a cube, at rest and touching nothing."""
+        """Call after a reset. The robot ends up at rest, touching nothing, and with the named cube in sight."""
         world, task = self._world, self._world.task
         start, arm = world.state, task.robot.picking
         if random.random() < _WRONG_CUBE_SHARE:
@@ -49,6 +49,6 @@ class Mishaps:
             if task.robot.mobile and not failed_grasp and random.random() < 0.5:
                 base += size * random.normal(0, [0.04, 0.04, 0.1])
             world.place(joints, base)
-            if not world.touching:
+            if not world.touching and any(world.render_with_mask(role, 64, 64)[1].any() for role in CAMERA_FOV_RAD):
                 return
         world.reset(world.layout)

@@ -79,7 +79,7 @@ def _add_scene(spec: mujoco.MjSpec, task: Task) -> None:
     spec.visual.headlight.diffuse, spec.visual.headlight.specular = (0.15, 0.15, 0.15), (0, 0, 0)
     # Shadows are drawn within this box.
     spec.stat.extent, spec.stat.center = 1.6, (0.5, 0, 0.5)
-    _collide(world.add_geom(name="floor", type=mujoco.mjtGeom.mjGEOM_PLANE, size=(15, 15, 5)), _GROUND)
+    _collide(world.add_geom(name="floor", type=mujoco.mjtGeom.mjGEOM_PLANE, size=(40, 40, 5)), _GROUND)
     top, *legs = task.table
     _collide(world.add_geom(name="table", type=_BOX, pos=top.centre, size=np.divide(top.size, 2)), _GROUND)
     for leg in legs:
