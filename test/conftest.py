@@ -1,7 +1,26 @@
 """Keeps every test's ROS traffic on this machine, in a domain of its own."""
 
 import os
+import threading
+
+import pytest
 
 from flower_vla_ros.environment import isolated_environment
 
 os.environ.update(isolated_environment())
+
+
+@pytest.fixture
+def graph():
+    from support.ros import ros_graph
+
+    with ros_graph() as graph:
+        yield graph
+
+
+@pytest.fixture
+def release():
+    """An event for a test's policy to hang on. It is set at the end, so that no thread outlives its test."""
+    event = threading.Event()
+    yield event
+    event.set()

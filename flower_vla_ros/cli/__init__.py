@@ -19,10 +19,15 @@ def build_app(names: tuple[str, ...] = SUBCOMMANDS) -> typer.Typer:
     return app
 
 
+def ros_arguments() -> list[str]:
+    """The command line from --ros-args on, which is rclpy's to read."""
+    return sys.argv[sys.argv.index("--ros-args") :] if "--ros-args" in sys.argv else []
+
+
 def main() -> None:
     chosen = tuple(name for name in SUBCOMMANDS if sys.argv[1:2] == [name])
     try:
-        build_app(chosen or SUBCOMMANDS)(prog_name="flower-vla")
+        build_app(chosen or SUBCOMMANDS)(sys.argv[1 : len(sys.argv) - len(ros_arguments())], prog_name="flower-vla")
     except (FlowerError, OSError) as error:
         sys.exit(f"error: {error}")
     except ModuleNotFoundError as error:

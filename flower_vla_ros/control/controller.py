@@ -47,14 +47,16 @@ class Controller:
         self.channels = profile.teleop_channels.union(self.mapping.channels if self.mapping else ())
         self.authority: Authority = "stopped"
         self.stop_reason = "Not started."
+        self.faulted = False
         self.instruction = ""
         self.limit_hits: Hits = Counter()
         self.body: Body | None = None
-        self._body_problem = ""
+        self.body_problem = ""
         self.describe(None)
 
         self._teleop = TeleopGoals(profile)
         self._push_takes_over = False
+        self._blocks: dict[str, tuple[str | None, bool]] = {}
         self._emergency: bool | None = None
         self._dead_man_ns: int | None = None
         self._motion: Motion | None = None
@@ -75,7 +77,7 @@ class Controller:
         except FlowerError as error:
             if self.profile.urdf:
                 raise
-            self._body_problem = str(error)
+            self.body_problem = str(error)
 
     def sync_clock(self, now: Now) -> None:
         rewound = now.ros_ns < self._seen_ns
@@ -109,6 +111,10 @@ class Controller:
         self._dead_man_ns = now.steady_ns if held else None
         self.supervise(now)
 
+    def block(self, source: str, problem: str | None, *, policy_only: bool = False) -> None:
+        """Sets or, with None, clears a cause to stop that was found outside."""
+        self._blocks[source] = (problem, policy_only)
+
     def set_instruction(self, instruction: str) -> None:
         if instruction != self.instruction:
             self.instruction, self._failure = instruction, None
@@ -134,7 +140,7 @@ class Controller:
     def stop(self, reason: str) -> None:
         """Latched until a start or a deliberate takeover."""
         self._push_takes_over = False
-        self._halt(reason)
+        self._halt(reason, fault=False)
 
     def reset(self, now: Now) -> None:
         """Forgets the episode. Whoever was in control carries on from wherever the robot is next measured."""
@@ -198,8 +204,8 @@ class Controller:
     def tick(self, now: Now) -> Values | None:
         """The command to send now. None before the first start, and soon after a stop."""
         self.supervise(now)
-        if self._holds and (not self._motion or len(self._holds) == _HOLD_REPEATS):
-            return self.take_hold()
+        if hold := self.take_hold(new_only=self.authority == "teleop" or self._motion is not None):
+            return hold
         if self.authority == "teleop" and not self._motion and not self._problem("teleop", now):
             self._motion = self._engage(self.profile.teleop_channels, now)
         if not self._motion or now.ros_ns <= self._ticked_ns:
@@ -217,9 +223,9 @@ class Controller:
         self._last_grippers |= {name: command[name] for name in self.profile.grippers if name in command}
         return command
 
-    def take_hold(self) -> Values | None:
-        """A hold that is waiting to be sent. It need not wait for the next tick."""
-        return self._holds.pop() if self._holds else None
+    def take_hold(self, *, new_only: bool = False) -> Values | None:
+        """A hold is sent a few times, and then nothing more. The first need not wait for a tick."""
+        return self._holds.pop() if len(self._holds) >= (_HOLD_REPEATS if new_only else 1) else None
 
     def status(self, now: Now) -> str:
         """The authority, a colon, and what is happening or why nothing is."""
@@ -249,8 +255,11 @@ class Controller:
             return "The emergency stop is pressed. Release it."
         if self._emergency is None and (switch := self.profile.safety.emergency_stop):
             return f"The state of the emergency stop is unknown. Publish it on {switch.topic}, latched or repeated."
+        for problem, policy_only in self._blocks.values():
+            if problem and (authority == "policy" or not policy_only):
+                return problem
         if self.body is None:
-            return self._body_problem
+            return self.body_problem
         if authority == "policy" and (problem := self._policy_problem(now)):
             return problem
         if not inputs:
@@ -284,7 +293,7 @@ class Controller:
         self.sync_clock(now)
         if problem := self._problem(authority, now, starting=True):
             raise FlowerError(problem)
-        self._halt("")
+        self._halt("", fault=False)
         self.authority, self._push_takes_over = authority, authority == "policy"
 
     def _engage(self, driven: Collection[str], now: Now) -> Motion:
@@ -304,10 +313,10 @@ class Controller:
             self.scheduler.discard()
         return self._motion.freeze() if self._motion else {}
 
-    def _halt(self, reason: str) -> None:
+    def _halt(self, reason: str, *, fault: bool = True) -> None:
         if hold := self._discard():
             self._holds = [hold] * _HOLD_REPEATS
-        self._motion, self.authority, self.stop_reason = None, "stopped", reason
+        self._motion, self.authority, self.stop_reason, self.faulted = None, "stopped", reason, fault
 
     def _let_go(self) -> None:
         """Zeroes velocities but holds no position, since the robot may now be somewhere else."""

@@ -116,7 +116,7 @@ class Inputs:
 
     def __init__(self, profile: Profile, mapping: ActionMap | None) -> None:
         self._mapping = mapping
-        roles = mapping.spec.cameras if mapping else ()
+        roles = mapping.spec.cameras if mapping else tuple(profile.cameras)
         history_ns = (mapping.spec.frames - 1) * mapping.step_ns if mapping else 0
         self.cameras: dict[str, Timeline[Frame]] = {
             role: Timeline(f"Camera {role} on {profile.cameras[role].topic}", profile, history_ns) for role in roles

@@ -7,7 +7,7 @@ from flower_vla_ros.documents import read_bytes
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.robots.parts import Joint, Rates
 from flower_vla_ros.robots.profile import CARTESIAN, Profile
-from flower_vla_ros.robots.urdf import Chain, Pose, UrdfJoint, parse_joints
+from flower_vla_ros.robots.urdf import Chain, Pose, UrdfJoint, arm_chain, parse_joints
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,10 @@ class Body:
                 if name in commanded:
                     raise
 
+        palms = [joints[stroke.joint].parent for stroke in profile.strokes.values() if stroke.joint in joints]
+        self.arms = [arm_chain(joints, link, profile.joints) for link in palms]
+        """The chain to each gripper that the URDF has."""
+
         self._chain: Chain | None = None
         effector = profile.end_effector
         if effector and effector.tip_link and CARTESIAN & commanded:
@@ -54,9 +58,10 @@ class Body:
 
     def tip_pose(self, positions: Mapping[str, float]) -> Pose | None:
         """None if the pose comes from a topic, or is not needed."""
-        if self._chain is None:
-            return None
-        return self._chain.pose({name: positions[name] / joint.per_si for name, joint in self._profile.joints.items()})
+        return self._chain.pose(self.in_si(positions)) if self._chain else None
+
+    def in_si(self, positions: Mapping[str, float]) -> dict[str, float]:
+        return {name: positions[name] / joint.per_si for name, joint in self._profile.joints.items()}
 
     def out_of_bounds(self, channels: Collection[str], positions: Mapping[str, float], pose: Pose | None) -> str | None:
         """Why `channels` can't be commanded from here: further outside a limit than one command may move."""

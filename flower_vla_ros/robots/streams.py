@@ -83,6 +83,11 @@ class Stream(Frozen):
     def ros_type(self) -> str:
         return STANDARD_TYPES.get(self.type, self.type)
 
+    @property
+    def wire_names(self) -> list[str]:
+        """The joints as the robot's driver calls them."""
+        return [name.removeprefix(self.prefix) for name in self.joints]
+
     @cached_property
     def layout(self) -> dict[str, str | tuple[str, ...]]:
         """The channel or channels in each field of a message that carries no joint names."""

@@ -1,7 +1,7 @@
 """Joint limits and forward kinematics from a URDF."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from xml.etree import ElementTree
 
@@ -103,6 +103,7 @@ class Chain:
                 )
             self._joints.insert(0, by_child.pop(link))
             link = self._joints[0].parent
+        self.base_link = base_link
         self.moving = tuple(joint.name for joint in self._joints if joint.type != "fixed")
 
     def pose(self, positions: Mapping[str, float]) -> Pose:
@@ -116,3 +117,12 @@ class Chain:
             elif joint.type != "fixed":
                 rotation = rotation @ Rotation.from_rotvec(joint.axis * positions[joint.name]).as_matrix()
         return Pose(position, Rotation.from_matrix(rotation))
+
+
+def arm_chain(joints: Mapping[str, UrdfJoint], tip_link: str, known: Collection[str]) -> Chain:
+    """The longest chain to `tip_link` in which only `known` joints move."""
+    by_child = {joint.child: joint for joint in joints.values()}
+    link = tip_link
+    while link in by_child and (by_child[link].type == "fixed" or by_child[link].name in known):
+        link = by_child.pop(link).parent
+    return Chain(joints, link, tip_link)

@@ -1,0 +1,28 @@
+"""Options that several subcommands share."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from typer import Option
+
+Robot = Annotated[str, Option(help="A shipped profile's name, or a profile's path.")]
+Checkpoint = Annotated[str, Option(help="A hub id, a folder, a file, ws://host:port, or demo.")]
+Preset = Annotated[str, Option(help="The published checkpoint that this one is a copy or a fine-tune of.")]
+Stats = Annotated[str, Option(help="One of the checkpoint's sets of action statistics, or a file of them.")]
+ActionSpace = Annotated[str, Option(help="joint_single, eef_delta or bimanual_nav, if the checkpoint has several.")]
+Instruction = Annotated[str, Option(help="What the robot is to do.")]
+Device = Annotated[str, Option(help="cuda, cuda:1 or cpu. By default a GPU, if there is one.")]
+Dtype = Annotated[str, Option(help="float32 or bfloat16. By default the fastest that the device has.")]
+Mode = Annotated[str, Option(help="How chunks follow each other: auto, sync, async, average or rtc.")]
+Namespace = Annotated[str, Option(help="Of the node, and of the profile's relative topics.")]
+UseSimTime = Annotated[bool | None, Option(help="Follow /clock.")]
+Json = Annotated[bool, Option("--json", help="Print the figures as JSON, and nothing else.")]
+
+
+def given(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a command's arguments that are node parameters and were set."""
+    from flower_vla_ros.parameters import Parameters
+
+    return {
+        name: value for name, value in arguments.items() if name in Parameters.model_fields and value not in ("", None)
+    }

@@ -1,0 +1,90 @@
+"""The node's parameters, each declared once, and what follows from those that were given."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import ConfigDict, Field
+
+from flower_vla_ros.control.scheduler import Schedule
+from flower_vla_ros.documents import read_yaml, validate
+from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.policy import MAX_INSTRUCTION_CHARACTERS, Policy
+
+NODE_NAME = "flower_vla"
+DEMO_NAMESPACE = "flower_demo"
+
+
+class Parameters(Schedule):
+    """An empty text means that the checkpoint, its preset or the machine decides."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    robot: str = Field("", description="A shipped profile's name, or a profile's path.")
+    checkpoint: str = Field("", description="A hub id, a folder, a file, ws://host:port, or demo.")
+    preset: str = Field("", description="The published checkpoint that this one is a copy or a fine-tune of.")
+    stats: str = Field("", description="One of the checkpoint's sets of action statistics, or a file of them.")
+    action_space: str = Field("", description="joint_single, eef_delta or bimanual_nav, if the checkpoint has several.")
+    instruction: str = Field("", max_length=MAX_INSTRUCTION_CHARACTERS, description="Until one comes on ~/instruction.")
+    device: str = Field("", description="cuda, cuda:1 or cpu. By default a GPU, if there is one.")
+    dtype: str = Field("", description="float32 or bfloat16. By default the fastest that the device has.")
+    autostart: bool = Field(False, description="Start once, as soon as every input is there.")
+    dry_run: bool = Field(False, description="Hold no command publisher, and show commands on ~/dry_run.")
+    sim: Literal["", "mujoco"] = Field("", description="The simulator to start beside the node.")
+    use_sim_time: bool = Field(False, description="Follow /clock.")
+    namespace: str = Field(
+        "", pattern=r"^/?([A-Za-z_][A-Za-z0-9_]*/?)*$", description="Of the node, and of relative topics."
+    )
+
+    def load(self) -> Policy | None:
+        """The checkpoint's policy; None without one."""
+        if not self.checkpoint:
+            return None
+        from flower_vla_ros.loading import load_policy
+
+        options = self.model_dump(include={"preset", "stats", "action_space", "device", "dtype"})
+        return load_policy(self.checkpoint, **{name: value for name, value in options.items() if value})
+
+
+def resolve(given: Mapping[str, Any]) -> Parameters:
+    """With no robot, the bundled policy drives the bundled simulator, where it can't disturb a real one."""
+    parameters = validate(Parameters, given, "parameters")
+    if parameters.robot:
+        return parameters
+    demo = {"robot": "sim_bimanual", "checkpoint": "demo", "sim": "mujoco", "namespace": DEMO_NAMESPACE}
+    chosen = {name: value for name, value in given.items() if value != ""}
+    return validate(Parameters, {"autostart": True, **demo, **chosen}, "parameters")
+
+
+def read_settings(words: Iterable[str]) -> dict[str, Any]:
+    """Parameters written as name:=value. A value is text until its parameter's type converts it."""
+    settings = {}
+    for word in words:
+        name, separator, value = word.partition(":=")
+        if not separator or name in settings:
+            problem = "is given twice" if separator else "is not of the form name:=value"
+            raise FlowerError(f"The argument {word!r} {problem}. Give each once, and quote one that has spaces.")
+        settings[name] = value
+    return settings
+
+
+def read_parameter_file(path: Path) -> dict[str, Any]:
+    """This node's values in a ROS parameter file. Later sections win, and other nodes' are left alone."""
+    sections = [values for name, values in _sections(read_yaml(path), "") if name in ("**", "*", NODE_NAME)]
+    if not sections:
+        raise FlowerError(
+            f"{path} has no section for this node. Begin it with `/**:` and, indented, `ros__parameters:`."
+        )
+    values = {name: value for section in sections for name, value in section.items() if value is not None}
+    validate(Parameters, values, path)
+    return values
+
+
+def _sections(tree: Any, node: str) -> list[tuple[str, dict[str, Any]]]:
+    found = []
+    for key, branch in tree.items() if isinstance(tree, dict) else ():
+        if key == "ros__parameters" and isinstance(branch, dict):
+            found.append((node.rpartition("/")[2], branch))
+        elif not node or "ros__parameters" not in tree:
+            found += _sections(branch, str(key))
+    return found

@@ -1,0 +1,80 @@
+"""Rates, ages, latencies and limit hits: on /diagnostics, and in a summary at exit."""
+
+import time
+from collections import deque
+
+import numpy as np
+from diagnostic_msgs.msg import DiagnosticArray, DiagnosticStatus, KeyValue
+from rclpy.node import Node
+
+from flower_vla_ros.control.controller import Controller
+from flower_vla_ros.robots.streams import stamp_ns
+from flower_vla_ros.ros.inputs import now
+from flower_vla_ros.ros.subscriptions import MatchedSubscription
+
+_WINDOW = 1000
+
+
+class Diagnostics:
+    def __init__(self, node: Node, controller: Controller, sensors: list[MatchedSubscription]) -> None:
+        self._node, self._controller, self._sensors = node, controller, sensors
+        self._publisher = node.create_publisher(DiagnosticArray, "/diagnostics", 1)
+        self._timings: dict[str, deque[float]] = {
+            name: deque(maxlen=_WINDOW) for name in ("inference", "camera stamp to plan", "command period error")
+        }
+        self._chunks = self._commands = 0
+        self._last_command_ns: int | None = None
+        self._counted = (time.monotonic(), [0] * len(sensors))
+
+    def count_chunk(self, inference_s: float, delay_ns: int) -> None:
+        self._chunks += 1
+        self._timings["inference"].append(inference_s)
+        self._timings["camera stamp to plan"].append(delay_ns / 1e9)
+
+    def count_tick(self, sent_ns: int | None) -> None:
+        """None for a tick that sent nothing."""
+        if sent_ns is not None:
+            self._commands += 1
+            if self._last_command_ns is not None:
+                period_s = (sent_ns - self._last_command_ns) / 1e9
+                self._timings["command period error"].append(abs(period_s - self._controller.profile.period_s))
+        self._last_command_ns = sent_ns
+
+    def publish(self) -> None:
+        moment, (since_s, before) = now(self._node), self._counted
+        self._counted = (time.monotonic(), [sensor.received for sensor in self._sensors])
+        if not self._publisher.get_subscription_count():
+            return
+        figures = self._figures()
+        for sensor, count in zip(self._sensors, before, strict=True):
+            figures[f"{sensor.topic} rate (Hz)"] = f"{(sensor.received - count) / (self._counted[0] - since_s):.1f}"
+            if sensor.last:
+                age_ns = moment.ros_ns - (stamp_ns(sensor.last) or sensor.received_ns)
+                figures[f"{sensor.topic} age (ms)"] = f"{age_ns / 1e6:.0f}"
+        level = DiagnosticStatus.WARN if self._controller.authority == "stopped" else DiagnosticStatus.OK
+        status = DiagnosticStatus(
+            level=DiagnosticStatus.ERROR if self._controller.faulted else level,
+            name=self._node.get_fully_qualified_name(),
+            message=self._controller.status(moment),
+            hardware_id=self._controller.profile.name,
+            values=[KeyValue(key=key, value=value) for key, value in figures.items()],
+        )
+        message = DiagnosticArray(status=[status])
+        message.header.stamp = self._node.get_clock().now().to_msg()
+        self._publisher.publish(message)
+
+    def summary(self) -> str:
+        return "Summary:\n" + "\n".join(f"  {name}: {value}" for name, value in self._figures().items())
+
+    def _figures(self) -> dict[str, str]:
+        scheduler = self._controller.scheduler
+        counts = {
+            "commands": self._commands,
+            "chunks": self._chunks,
+            "late chunks": scheduler and scheduler.late_chunks,
+        }
+        figures = {name: str(count or 0) for name, count in counts.items()}
+        for name, seconds in self._timings.items():
+            if seconds:
+                figures[f"{name} p50, p99 (ms)"] = "{:.1f}, {:.1f}".format(*np.percentile(seconds, [50, 99]) * 1e3)
+        return figures | {f"limit hits, {name}": str(n) for name, n in self._controller.limit_hits.most_common()}

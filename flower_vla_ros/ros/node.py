@@ -1,0 +1,187 @@
+"""The policy node."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from rcl_interfaces.msg import ParameterDescriptor
+from rclpy.node import Node
+from rclpy.parameter import Parameter
+from std_msgs.msg import String
+from std_srvs.srv import Trigger
+
+from flower_vla_ros.control.controller import Controller, Now
+from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.parameters import NODE_NAME, Parameters
+from flower_vla_ros.policy import ActionChunk, Policy
+from flower_vla_ros.robots.profile import Profile
+from flower_vla_ros.ros.diagnostics import Diagnostics
+from flower_vla_ros.ros.displays import Displays
+from flower_vla_ros.ros.inputs import InputTopics, now
+from flower_vla_ros.ros.outputs import CommandOutputs
+from flower_vla_ros.ros.runtime import LATCHED, STEADY
+from flower_vla_ros.ros.worker import Answer, Worker
+
+_WATCH_PERIOD_S = 0.05
+_GRAPH_PERIOD_S = 0.2
+
+
+def command_line_parameters() -> dict[str, Any]:
+    """Those that `--ros-args` gave. They decide the node's namespace, so they are needed before it exists."""
+    probe = Node(
+        NODE_NAME,
+        automatically_declare_parameters_from_overrides=True,
+        start_parameter_services=False,
+        enable_rosout=False,
+    )
+    given = {name: parameter.value for name, parameter in probe.get_parameters_by_prefix("").items()}
+    probe.destroy_node()
+    return {name: value for name, value in given.items() if not name.startswith(("qos_overrides.", "start_type_desc"))}
+
+
+def new_node(name: str, parameters: Parameters) -> Node:
+    sim_time = Parameter("use_sim_time", value=parameters.use_sim_time)
+    return Node(name, namespace=parameters.namespace.rstrip("/"), parameter_overrides=[sim_time])
+
+
+class PolicyNode:
+    def __init__(self, parameters: Parameters, profile: Profile, load: Callable[[], Policy | None]) -> None:
+        self.node = node = new_node(NODE_NAME, parameters)
+        for name, field in Parameters.model_fields.items():
+            if not node.has_parameter(name):
+                descriptor = ParameterDescriptor(description=field.description, read_only=True)
+                node.declare_parameter(name, getattr(parameters, name), descriptor, ignore_override=True)
+        self._texts = {
+            name: node.create_publisher(String, f"~/{name}", LATCHED)
+            for name in ("status", "authority", "active_instruction")
+        }
+        self._said: dict[str, str] = {}
+        self._say("status", f"stopped: Loading {parameters.checkpoint or 'the profile'}.")
+
+        policy = load()
+        simulated = bool(parameters.sim or parameters.use_sim_time)
+        self.controller = controller = Controller(profile, policy and policy.spec, parameters, simulated=simulated)
+        controller.set_instruction(parameters.instruction)
+        self._autostart, self._dry_run = parameters.autostart, parameters.dry_run
+        self._outputs = CommandOutputs(node, profile, profile.outputs_for(controller.channels), dry_run=self._dry_run)
+        self._inputs = InputTopics(node, controller, self._react)
+        self._inputs.add(String, "~/instruction", lambda text: controller.set_instruction(text.data), latched=True)
+        self._diagnostics = Diagnostics(node, controller, self._inputs.sensors)
+        self.worker: Worker | None = None
+        if policy:
+            self._displays = Displays(node, policy, controller)
+            self.worker = Worker(node, policy, self._on_answer, self._displays.show_inputs)
+
+        services = {
+            "start": controller.start,
+            "stop": self._stop,
+            "reset": controller.reset,
+            "takeover": controller.take_over,
+        }
+        for name, action in services.items():
+            node.create_service(Trigger, f"~/{name}", partial(self._serve, action))
+        node.create_timer(profile.period_s, self._tick)
+        node.create_timer(_WATCH_PERIOD_S, self._watch, clock=STEADY)
+        node.create_timer(_GRAPH_PERIOD_S, self._watch_graph, clock=STEADY)
+        node.create_timer(1.0, self._report, clock=STEADY)
+        self._watch_graph()
+
+    def close(self) -> None:
+        """Stops the robot, and gives the hold time to arrive."""
+        self.controller.stop("The node has shut down.")
+        while hold := self.controller.take_hold():
+            self._outputs.send(hold)
+            time.sleep(0.03)
+        self._announce(now(self.node))
+        if self.worker:
+            self.worker.close()
+        self.node.get_logger().info(self._diagnostics.summary())
+        self.node.destroy_node()
+
+    def _stop(self, _: Now) -> None:
+        self._autostart = False
+        self.controller.stop("~/stop was called.")
+
+    def _serve(self, action: Callable[[Now], None], _: Any, response: Any) -> Any:
+        try:
+            self._watch_graph()
+            action(now(self.node))
+        except FlowerError as error:
+            response.success, response.message = False, str(error)
+        else:
+            self._react()
+            response.success, response.message = True, self.controller.status(now(self.node))
+        return response
+
+    def _tick(self) -> None:
+        moment = now(self.node)
+        if command := self.controller.tick(moment):
+            self._outputs.send(command)
+        self._diagnostics.count_tick(moment.ros_ns if command else None)
+
+    def _react(self) -> None:
+        """Whatever has just happened may call for a hold or a prediction; neither waits for a timer."""
+        moment = now(self.node)
+        request = self.controller.request(moment)
+        if hold := self.controller.take_hold(new_only=True):
+            self._outputs.send(hold)
+        if request and self.worker:
+            self.worker.submit(request)
+        if self._said.get("authority") != self.controller.authority:
+            self._announce(moment)
+
+    def _on_answer(self, answer: Answer) -> None:
+        moment, stamp_ns = now(self.node), answer.request.snapshot.stamp_ns
+        scheduler = self.controller.scheduler
+        late_before = scheduler and scheduler.late_chunks
+        adopted = self.controller.deliver(answer.request, answer.result, moment)
+        if isinstance(answer.result, ActionChunk):
+            self._displays.show_chunk(answer.result, stamp_ns)
+            self._diagnostics.count_chunk(answer.seconds, moment.ros_ns - stamp_ns)
+        if adopted:
+            self._displays.show_plan(stamp_ns)
+        elif scheduler and scheduler.late_chunks != late_before:
+            self.node.get_logger().warning(f"Dropped a chunk that came {(moment.ros_ns - stamp_ns) / 1e9:.2f} s late.")
+        self._react()
+
+    def _watch(self) -> None:
+        if self.worker and not self.worker.alive:
+            self.controller.block("worker", "The inference worker has died. Restart the node.", policy_only=True)
+        if self._autostart:
+            with suppress(FlowerError):
+                self.controller.start(now(self.node))
+        self._react()
+        self._announce(now(self.node))
+
+    def _watch_graph(self) -> None:
+        self._inputs.watch_graph()
+        self.controller.block("outputs", self._outputs.problem())
+
+    def _report(self) -> None:
+        self._diagnostics.publish()
+        status = self._said["status"]
+        self._texts["status"].publish(String(data=status))
+        if self.controller.authority == "stopped" and status != self._said.get("log"):
+            self._said["log"] = status
+            self.node.get_logger().info(status, throttle_duration_sec=5)
+
+    def _announce(self, moment: Now) -> None:
+        authority = self.controller.authority
+        status = self.controller.status(moment) + (" This is a dry run: nothing is sent." if self._dry_run else "")
+        self._say("status", status)
+        self._say("active_instruction", self.controller.instruction)
+        if self._say("authority", authority):
+            self._said["log"] = status
+            self.node.get_logger().info(status)
+            if authority != "stopped":
+                self._autostart = False
+                self._outputs.forget_goals()
+
+    def _say(self, topic: str, text: str) -> bool:
+        """Publishes `text` if it is news."""
+        if news := self._said.get(topic) != text:
+            self._said[topic] = text
+            self._texts[topic].publish(String(data=text))
+        return news

@@ -1,0 +1,175 @@
+"""Sends commands to a profile's outputs, by the rules of the controllers behind them."""
+
+import math
+import time
+from functools import reduce
+from typing import Any
+
+from builtin_interfaces.msg import Duration
+from pydantic import TypeAdapter
+from rcl_interfaces.srv import GetParameters
+from rclpy.action import ActionClient
+from rclpy.node import Node
+from sensor_msgs.msg import JointState
+from trajectory_msgs.msg import JointTrajectoryPoint
+
+from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.robots.profile import CARTESIAN, Profile
+from flower_vla_ros.robots.streams import GOAL_TYPES, VELOCITIES, Output, Values
+from flower_vla_ros.ros.subscriptions import interface
+
+_QUEUE_DEPTH = 1
+_ANSWER_TIMEOUT_S = 1.0
+
+
+def _assign(message: Any, field: str, value: Any) -> None:
+    *parents, leaf = field.split(".")
+    setattr(reduce(getattr, parents, message), leaf, value)
+
+
+class CommandTopic:
+    """Reliable and volatile: a command is never latched."""
+
+    def __init__(self, node: Node, profile: Profile, output: Output, *, dry_run: bool) -> None:
+        self.output, self._node, self._type = output, node, interface(output.ros_type)
+        self.topic: str = node.resolve_topic_name(output.topic)
+        effector = profile.end_effector
+        self._frame = effector.frame if effector and CARTESIAN.intersection(output.channels) else ""
+        self._horizon = Duration(nanosec=round((output.horizon_s or profile.period_s) * 1e9))
+        self._check_fields()
+        self._publisher = None if dry_run else node.create_publisher(self._type, output.topic, _QUEUE_DEPTH)
+
+        # A forward controller takes values by place alone, so its order is asked for.
+        self._order_client = self._order = None
+        if output.type == "Float64MultiArray":
+            self._order_client = node.create_client(GetParameters, f"{self.topic.rpartition('/')[0]}/get_parameters")
+
+    def send(self, command: Values) -> None:
+        if self._publisher:
+            self._publisher.publish(self._message(command))
+
+    def controller_order(self) -> list[str] | None:
+        """The controller's `joints` parameter, once it has answered."""
+        if self._order_client and self._order is None and self._order_client.service_is_ready():
+            self._order = self._order_client.call_async(GetParameters.Request(names=["joints"]))
+        values = self._order.result().values if self._order and self._order.done() else None
+        return list(values[0].string_array_value) or None if values else None
+
+    def problem(self) -> str | None:
+        ours, theirs = self.output.wire_names, self.controller_order()
+        if self._order and not self._order.done():
+            return f"The controller behind {self.topic} has not yet told its joint order. Check that it runs."
+        if theirs and theirs != ours:
+            return f"The controller behind {self.topic} orders its joints {theirs}, the profile {ours}. Correct one."
+        return None
+
+    def _message(self, command: Values) -> Any:
+        output, message = self.output, self._type()
+        positions = [command[name] for name in output.joints]
+        if output.type == "JointTrajectory":
+            # A zero stamp starts on receipt. With no velocities, the last point can't be rejected for having one.
+            message.joint_names = output.wire_names
+            message.points = [JointTrajectoryPoint(positions=positions, time_from_start=self._horizon)]
+            return message
+        if hasattr(message, "header"):
+            message.header.stamp, message.header.frame_id = self._node.get_clock().now().to_msg(), self._frame
+        if output.type == "JointState":
+            message.name, message.position = output.wire_names, positions
+        for field, names in output.layout.items():
+            _assign(message, field, command[names] if isinstance(names, str) else [command[name] for name in names])
+        for field, value in self._constants.items():
+            _assign(message, field, value)
+        return message
+
+    def _check_fields(self) -> None:
+        """rclpy checks types only on request, and a wrong one would crash in the middle of a motion."""
+        blank, self._constants = self._type(), {}
+        for field in (*self.output.layout, *self.output.constants):
+            try:
+                found = reduce(getattr, field.split("."), blank)
+                if field in self.output.constants:
+                    self._constants[field] = TypeAdapter(type(found)).validate_python(self.output.constants[field])
+                    continue
+                names = self.output.layout[field]
+                kind = getattr(found, "typecode", None) or getattr(getattr(found, "dtype", None), "char", "")
+                fits = isinstance(found, float) if isinstance(names, str) else kind in ("f", "d")
+                if not fits or (not isinstance(names, str) and len(found) not in (0, len(names))):
+                    raise TypeError(f"it holds {found!r}, which is not floating-point or has another length")
+            except (AttributeError, TypeError, ValueError) as error:
+                raise FlowerError(
+                    f"Cannot set {field!r} of {self.output.type} on {self.topic}: {error}. "
+                    f"Its fields are {blank.get_fields_and_field_types()}."
+                ) from None
+
+
+class GripperGoals:
+    """Sends a goal when the command changes and the last has been answered. Results are never awaited."""
+
+    def __init__(self, node: Node, output: Output, *, dry_run: bool) -> None:
+        self.output, self._node, self._type = output, node, interface(output.ros_type)
+        self.topic: str = node.resolve_topic_name(output.topic)
+        self._client = None if dry_run else ActionClient(node, self._type, output.topic)
+        self._sent: float | None = None
+        self._sent_s = -math.inf
+        self._answer: Any = None
+
+    def send(self, command: Values) -> None:
+        position = command[self.output.joints[0]]
+        accepted = self._answer and self._answer.done() and self._answer.result().accepted
+        waiting = not accepted and time.monotonic() - self._sent_s < _ANSWER_TIMEOUT_S
+        if self._client is None or waiting or (accepted and position == self._sent):
+            return
+        if self._answer and not accepted:
+            self._node.get_logger().warning(f"{self.topic} did not accept its goal; sending again.")
+        goal = self._type.Goal()
+        if self.output.type == "GripperCommand":
+            goal.command.position, goal.command.max_effort = position, self.output.max_effort
+        else:
+            goal.command.name, goal.command.position = self.output.wire_names, [position]
+            goal.command.effort = [self.output.max_effort]
+        self._sent, self._sent_s, self._answer = position, time.monotonic(), self._client.send_goal_async(goal)
+
+    def forget(self) -> None:
+        """Something else may move the gripper during a stop, so the next command is sent even if it is the same."""
+        self._sent = None
+
+    def problem(self) -> str | None:
+        if self._client and not self._client.server_is_ready():
+            return f"No {self.output.type} server is on {self.topic}. Start the gripper's driver, or correct the topic."
+        return None
+
+
+class CommandOutputs:
+    """The outputs in use, and their mirror: every command as one stamped JointState, which any bag can hold."""
+
+    def __init__(self, node: Node, profile: Profile, outputs: tuple[Output, ...], *, dry_run: bool) -> None:
+        self._node, self._dry_run = node, dry_run
+        self.senders = [
+            GripperGoals(node, output, dry_run=dry_run)
+            if output.type in GOAL_TYPES
+            else CommandTopic(node, profile, output, dry_run=dry_run)
+            for output in outputs
+        ]
+        self._mirror = node.create_publisher(JointState, "~/dry_run" if dry_run else "~/commands", 10)
+
+    def send(self, command: Values) -> None:
+        for sender in self.senders:
+            if all(name in command for name in sender.output.channels):
+                sender.send(command)
+        if self._mirror.get_subscription_count():
+            mirror = JointState(name=list(command))
+            mirror.header.stamp = self._node.get_clock().now().to_msg()
+            mirror.position = [math.nan if name in VELOCITIES else value for name, value in command.items()]
+            mirror.velocity = [value if name in VELOCITIES else math.nan for name, value in command.items()]
+            self._mirror.publish(mirror)
+        if self._dry_run:
+            shown = ", ".join(f"{name} {value:.3f}" for name, value in command.items())
+            self._node.get_logger().info(f"Would send: {shown}", throttle_duration_sec=1)
+
+    def forget_goals(self) -> None:
+        for sender in self.senders:
+            if isinstance(sender, GripperGoals):
+                sender.forget()
+
+    def problem(self) -> str | None:
+        return next(filter(None, [sender.problem() for sender in self.senders]), None)

@@ -1,0 +1,96 @@
+"""Subscriptions that take on their publishers' quality of service."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+from rclpy.node import Node
+from rclpy.qos import DurabilityPolicy, QoSProfile, ReliabilityPolicy
+
+from flower_vla_ros.errors import FlowerError
+
+_DEPTH = 5
+
+
+def interface(name: str) -> Any:
+    """The class of package/msg/Name or package/action/Name."""
+    package, kind, class_name = name.split("/")
+    try:
+        return getattr(import_module(f"{package}.{kind}"), class_name)
+    except (ImportError, AttributeError) as error:
+        raise FlowerError(f"Cannot import {name} ({error}). Install {package}, and source its workspace.") from None
+
+
+class MatchedSubscription:
+    """Reliable if every publisher is, since best effort loses large messages; best effort connects to the rest."""
+
+    def __init__(
+        self,
+        node: Node,
+        message_type: Any,
+        topic: str,
+        callback: Callable[[Any], None],
+        *,
+        reliability: str = "auto",
+        latched: bool = False,
+    ) -> None:
+        """A `latched` one also gets the last message that was sent before it existed, where publishers keep that."""
+        self._node, self._type, self._callback = node, message_type, callback
+        self.topic: str = node.resolve_topic_name(topic)
+        self.type_name = f"{message_type.__module__.split('.')[0]}/msg/{message_type.__name__}"
+        self._reliability, self._latched = reliability, latched
+        self._subscriptions: dict[tuple[bool, bool], Any] = {}
+        self.publishers: list[Any] = []
+        self.received = 0
+        self.last: Any = None
+        self.received_ns = 0
+        self.match()
+
+    @property
+    def qos(self) -> str:
+        return " and ".join(sorted({"reliable" if reliable else "best effort" for reliable, _ in self._subscriptions}))
+
+    def match(self) -> None:
+        """Call this now and then, as publishers come and go."""
+        self.publishers = self._node.get_publishers_info_by_topic(self.topic)
+        offers = [
+            (qos.reliability == ReliabilityPolicy.RELIABLE, qos.durability == DurabilityPolicy.TRANSIENT_LOCAL)
+            for qos in (publisher.qos_profile for publisher in self.publishers)
+        ]
+        if self._latched:
+            # These are added and never replaced, or a message sent once could fall between two subscriptions.
+            wanted = {
+                (True, False),
+                *self._subscriptions,
+                *((reliable, reliable and kept) for reliable, kept in offers),
+            }
+        elif self._reliability != "auto":
+            wanted = {(self._reliability == "reliable", False)}
+        elif offers or not self._subscriptions:
+            wanted = {(bool(offers) and all(reliable for reliable, _ in offers), False)}
+        else:
+            return
+        for key in self._subscriptions.keys() - wanted:
+            self._node.destroy_subscription(self._subscriptions.pop(key))
+        for reliable, kept in wanted - self._subscriptions.keys():
+            qos = QoSProfile(
+                depth=_DEPTH,
+                reliability=ReliabilityPolicy.RELIABLE if reliable else ReliabilityPolicy.BEST_EFFORT,
+                durability=DurabilityPolicy.TRANSIENT_LOCAL if kept else DurabilityPolicy.VOLATILE,
+            )
+            subscription = self._node.create_subscription(self._type, self.topic, self._receive, qos)
+            self._subscriptions[reliable, kept] = subscription
+
+    def mismatch(self) -> str | None:
+        """Why a publisher that exists can't be heard."""
+        for publisher in self.publishers:
+            if publisher.topic_type != self.type_name:
+                return f"{self.topic} is a {publisher.topic_type}, not a {self.type_name}. Correct the profile."
+            if self._reliability == "reliable" and publisher.qos_profile.reliability != ReliabilityPolicy.RELIABLE:
+                return f"{self.topic} is best effort, but the profile asks for reliable. Remove `reliability`."
+        return None
+
+    def _receive(self, message: Any) -> None:
+        self.received += 1
+        self.last, self.received_ns = message, self._node.get_clock().now().nanoseconds
+        self._callback(message)

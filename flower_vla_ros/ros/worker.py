@@ -1,0 +1,65 @@
+"""Runs predictions on a thread, so that they never hold up the command timer."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rclpy.node import Node
+
+from flower_vla_ros.control.scheduler import Request
+from flower_vla_ros.policy import ActionChunk, Policy
+
+
+@dataclass(frozen=True)
+class Answer:
+    request: Request
+    result: ActionChunk | BaseException
+    seconds: float
+
+
+class Worker:
+    def __init__(
+        self, node: Node, policy: Policy, on_answer: Callable[[Answer], None], afterwards: Callable[[Request], None]
+    ) -> None:
+        """`on_answer` runs on the node's executor; `afterwards` runs on the worker, once a good answer is on its way."""
+        self._policy, self._on_answer, self._afterwards = policy, on_answer, afterwards
+        self._requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()
+        self._wake = node.create_guard_condition(self._deliver)
+        self._closing = threading.Lock()
+        self._thread = threading.Thread(target=self._work, name="inference", daemon=True)
+        self._thread.start()
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def submit(self, request: Request) -> None:
+        self._requests.put(request)
+
+    def close(self) -> None:
+        """A prediction that is still running is left behind, and will not touch the node again."""
+        self._requests.put(None)
+        self._thread.join(timeout=1)
+        self._closing.acquire(timeout=1)
+
+    def _work(self) -> None:
+        while request := self._requests.get():
+            began = time.perf_counter()
+            result: ActionChunk | BaseException
+            try:
+                result = request.run(self._policy)
+            except Exception as error:
+                # Without its traceback, which would keep the GPU's memory.
+                result = error.with_traceback(None)
+            self._answers.put(Answer(request, result, time.perf_counter() - began))
+            with self._closing:
+                self._wake.trigger()
+                if isinstance(result, ActionChunk):
+                    self._afterwards(request)
+
+    def _deliver(self) -> None:
+        while not self._answers.empty():
+            self._on_answer(self._answers.get())
