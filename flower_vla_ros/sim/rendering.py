@@ -13,7 +13,7 @@ import mujoco
 import numpy as np
 
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.policy import Image
+from flower_vla_ros.policy import Floats, Image
 from flower_vla_ros.sim.scenes import CAMERA_ASPECT, CAMERA_FOV_RAD
 
 MAX_SIDE = 2048
@@ -49,7 +49,7 @@ class Renderer:
         if not (0 < width <= MAX_SIDE and 0 < height <= MAX_SIDE):
             raise FlowerError(f"The simulator can't render {width}x{height} pixels. Choose sides of 1 to {MAX_SIDE}.")
         _gl_context()
-        self._model = model
+        self._model, self._data = model, mujoco.MjData(model)
         self._size = width, height
         # A camera's frame that was scaled down has smooth edges, so a small one is drawn larger and scaled down too.
         self._drawn_size = (2 * width, 2 * height) if max(width, height) < 128 else self._size
@@ -67,7 +67,12 @@ class Renderer:
         self._camera = mujoco.MjvCamera()
         self._camera.type = mujoco.mjtCamera.mjCAMERA_FIXED
 
-    def render(self, data: mujoco.MjData, camera: str) -> Image:
+    def render(self, positions: Floats, camera: str) -> Image:
+        """`positions` are MuJoCo's qpos."""
+        data = self._data
+        data.qpos = positions
+        mujoco.mj_kinematics(self._model, data)
+        mujoco.mj_camlight(self._model, data)
         self._camera.fixedcamid = self._model.camera(camera).id
         mujoco.mjv_updateScene(
             self._model, data, self._options, None, self._camera, mujoco.mjtCatBit.mjCAT_ALL, self._scene

@@ -1,5 +1,6 @@
 """A task in MuJoCo, without ROS. The same layout and commands always give the same motion."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import mujoco
@@ -101,6 +102,10 @@ class World:
         return self._kinematics.pose(self.joint_positions[self.task.robot.picking])
 
     @property
+    def tool_in_world(self) -> Floats:
+        return self._data.body(self.task.robot.arms[-1].tool).xpos.copy()
+
+    @property
     def state(self) -> State:
         base = self._data.qpos[self._base] if self._base else np.zeros(3)
         return State(self.joint_positions, base, self._data.xpos[self._cube].copy())
@@ -118,20 +123,22 @@ class World:
         """Whether a finger of the picking arm touches anything."""
         return not self._fingers.isdisjoint(self._model.geom_bodyid[self._data.contact.geom].ravel().tolist())
 
+    def photograph(self, camera: str, width: int, height: int) -> Callable[[], Image]:
+        """This moment from `primary`, `wrist` or `overview`. It is drawn only if called, before the next reset."""
+        positions = self._data.qpos.copy()
+        return lambda: self._renderer(camera, width, height).render(positions, camera)
+
     def render(self, camera: str, width: int, height: int) -> Image:
-        """The view of `primary`, `wrist` or `overview`."""
-        return self._renderer(camera, width, height).render(self._data, camera)
+        return self.photograph(camera, width, height)()
 
     def render_with_mask(self, camera: str, width: int, height: int) -> tuple[Image, Image]:
         """Also [height, width], 255 where the named cube shows."""
-        renderer = self._renderer(camera, width, height)
-        return renderer.render(self._data, camera), renderer.mask(self._cube_geom)
+        return self.render(camera, width, height), self._renderer(camera, width, height).mask(self._cube_geom)
 
     def _renderer(self, camera: str, width: int, height: int) -> Renderer:
         key = width, height, camera == "overview"
         if key not in self._renderers:
             self._renderers[key] = Renderer(self._model, width, height, fine=key[2])
-        mujoco.mj_camlight(self._model, self._data)
         return self._renderers[key]
 
     def _servo_targets(self) -> Floats:

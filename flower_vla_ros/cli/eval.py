@@ -1,0 +1,64 @@
+"""`flower-vla eval`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+
+def command(
+    task: Annotated[list[str] | None, Option(help="bimanual-pick (the default) or arm-pick; may be repeated.")] = None,
+    checkpoint: Annotated[str, Option(help="A folder, a file, a hub id, demo, or the scripted expert.")] = "demo",
+    episodes: Annotated[int, Option(min=1, max=100_000, help="For each task.")] = 50,
+    seed: Annotated[int, Option(min=0, help="Of the layouts and the sampler's noise.")] = 0,
+    action_space: Annotated[str | None, Option(help="For the arm: joint_single or eef_delta.")] = None,
+    mode: Annotated[str, Option(help="How chunks join: auto, sync, async, average or rtc.")] = "auto",
+    delay_ms: Annotated[float, Option(help="Simulated time that each prediction takes.")] = 0,
+    wrong_instruction: Annotated[bool, Option("--wrong-instruction", help="Name another cube.")] = False,
+    blank_cameras: Annotated[bool, Option("--blank-cameras", help="Show the policy black images.")] = False,
+    preset: Annotated[str | None, Option(help="The published checkpoint that this is a copy of.")] = None,
+    stats: Annotated[str | None, Option(help="Which of the checkpoint's action statistics to use.")] = None,
+    device: Annotated[str | None, Option(help="cpu or cuda; the default is the fastest.")] = None,
+    workers: Annotated[int, Option(min=0, max=256, help="Processes; 0 is one a core for demo and expert, else 1.")] = 0,
+    output: Annotated[Path | None, Option(help="A folder for JSON and videos of failures; resumes its run.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
+) -> None:
+    """Measure a policy's success rate over seeded episodes in the simulator."""
+    from rich.console import Console
+    from rich.progress import track
+
+    from flower_vla_ros.documents import validate
+    from flower_vla_ros.sim.evaluation import evaluate
+    from flower_vla_ros.sim.results import Results, summarise
+    from flower_vla_ros.sim.trials import Conditions
+
+    policy = {
+        "checkpoint": checkpoint,
+        "action_space": action_space,
+        "preset": preset,
+        "stats": stats,
+        "device": device,
+    }
+    handicaps = {"delay_ms": delay_ms, "wrong_instruction": wrong_instruction, "blank_cameras": blank_cameras}
+    conditions = validate(Conditions, {**policy, **handicaps, "seed": seed, "mode": mode}, "The options")
+    tasks = list(dict.fromkeys(task or ["bimanual-pick"]))
+    results = Results(output, conditions) if output else None
+    running = evaluate(tasks, episodes, conditions, results, workers)
+    outcomes = list(track(running, "Evaluating", episodes * len(tasks), console=Console(stderr=True), transient=True))
+    summary = summarise(conditions, outcomes)
+    if results:
+        results.save_summary(summary)
+    print(json.dumps(summary) if as_json else "\n".join(_describe(*entry) for entry in summary["tasks"].items()))
+
+
+def _describe(task: str, figures: dict[str, Any]) -> str:
+    text = (
+        "{task} ({action_space}): {successes} of {episodes} succeeded, {success_rate:.0%} "
+        "(95% interval {interval_95[0]:.0%} to {interval_95[1]:.0%})"
+    ).format(task=task, **figures)
+    if figures["time_to_finish_s"] is not None:
+        text += f", in {figures['time_to_finish_s']:.2f} s on average"
+    if figures["seam_jerk_m_s3"] is not None:
+        text += f"; jerk at chunk seams {figures['seam_jerk_m_s3']:.0f} m/s^3"
+    return "\n  stopped: ".join([text, *figures["stop_reasons"]])
