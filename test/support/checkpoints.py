@@ -2,14 +2,13 @@
 
 from pathlib import Path
 
-import torch
-
 from flower_vla_ros.models.flower.checkpoint import Entry, save_checkpoint
 from flower_vla_ros.models.flower.config import EncoderConfig, TowerConfig, small_config
-from flower_vla_ros.models.flower.generated import generated_tensor
+from flower_vla_ros.models.flower.generated import generated_tensors
 from flower_vla_ros.models.flower.network import FlowerNetwork
 from flower_vla_ros.models.flower.text import byte_tokenizer
 from flower_vla_ros.models.statistics import Statistics
+from flower_vla_ros.models.weights import shapes_of
 from flower_vla_ros.policy import ACTION_SPACES, Dimension, PolicySpec
 
 
@@ -34,10 +33,8 @@ def tiny_config(vocabulary, **changes):
 
 
 def generated_network(config, seed=0):
-    network, generator = FlowerNetwork(config).eval(), torch.Generator().manual_seed(seed)
-    for name, tensor in network.state_dict().items():
-        if not name.endswith((".cos", ".sin")):
-            tensor.copy_(generated_tensor(name, tuple(tensor.shape), generator))
+    network = FlowerNetwork(config).eval()
+    network.load_state_dict(generated_tensors(shapes_of(network), config, seed))
     return network
 
 

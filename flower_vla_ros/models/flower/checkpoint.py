@@ -43,9 +43,8 @@ class Entry(Frozen):
     state_statistics: Statistics | None = Field(None, description="Of `spec.state`.")
     prompt: str = PLACEHOLDER
     frequency: float = Field(ge=0, description="What the frequency embedding is told, which need not be the rate.")
-    masks_unused_columns: bool = Field(
-        True, description="False if columns outside `spec.actions` were trained as zeros."
-    )
+    masks_unused_columns: bool = Field(True, description="False if the other columns were trained as zeros.")
+    relative_joints: bool = Field(False, description="The network gives joints as offsets from those of the state.")
 
     @model_validator(mode="after")
     def _consistent(self) -> "Entry":
@@ -61,6 +60,9 @@ class Entry(Frozen):
                 raise ValueError("two dimensions share a column; give each its own.")
             if statistics and len(statistics.low) != len(dimensions):
                 raise ValueError(f"there are statistics of {len(statistics.low)} dimensions for {len(dimensions)}.")
+        joints = {dimension.name for dimension in spec.actions if dimension.quantity == "joint"}
+        if self.relative_joints and (absent := joints - {dimension.name for dimension in spec.state}):
+            raise ValueError(f"this policy's joint targets are relative to a state, which must hold {sorted(absent)}.")
         return self
 
     @property
@@ -71,6 +73,17 @@ class Entry(Frozen):
         """This entry's row of `Conditions.valid`."""
         live = self.columns if self.masks_unused_columns else range(ACTION_SPACES[self.spec.action_space])
         return np.isin(np.arange(action_dim), live).astype(np.float32)
+
+    def origin(self, state: ArrayLike | None) -> Floats:
+        """What the network's actions are offsets from: [..., state dimensions] to [..., valid dimensions]."""
+        values = np.asarray(state if self.spec.state else (), np.float32)
+        origin = np.zeros((*values.shape[:-1], len(self.spec.actions)), np.float32)
+        if self.relative_joints:
+            names = [dimension.name for dimension in self.spec.state]
+            for index, dimension in enumerate(self.spec.actions):
+                if dimension.quantity == "joint":
+                    origin[..., index] = values[..., names.index(dimension.name)]
+        return origin
 
     def model_actions(self, actions: ArrayLike, action_dim: int) -> Floats:
         """[..., valid dimensions] in the data's units, to normalised [..., action_dim]."""
@@ -85,15 +98,19 @@ class Entry(Frozen):
         return valid if self.action_statistics is None else self.action_statistics.restore(valid)
 
 
-def check_entry(config: FlowerConfig, entry: Entry) -> None:
-    """Refuses an entry that the network can't serve."""
-    spec, space = entry.spec, entry.spec.action_space
+def check_space(config: FlowerConfig, space: str) -> None:
     served = [name for name in config.action_spaces if ACTION_SPACES[name] <= config.action_dim]
     if space not in served:
         raise FlowerError(
-            f"This checkpoint (action_dim {config.action_dim}) can't serve the action space {space}, only {served}. "
+            f"This checkpoint (action_dim {config.action_dim}) can't serve the action space {space!r}, only {served}. "
             "Choose one of those, or fine-tune it."
         )
+
+
+def check_entry(config: FlowerConfig, entry: Entry) -> None:
+    """Refuses an entry that the network can't serve."""
+    spec, space = entry.spec, entry.spec.action_space
+    check_space(config, space)
     if any(dimension.column >= config.state_widths.get(space, 0) for dimension in spec.state):
         raise FlowerError(
             f"The state of {space} has {len(spec.state)} dimensions, but its encoder takes "

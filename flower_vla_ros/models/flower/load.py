@@ -1,6 +1,7 @@
 """Turns a checkpoint and the user's options into a running FLOWER policy."""
 
 import math
+import os
 from dataclasses import replace
 from typing import Any
 
@@ -9,11 +10,14 @@ import torch
 from flower_vla_ros.documents import validate
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.devices import AUTOMATIC, choose_device, choose_dtype
-from flower_vla_ros.models.flower.checkpoint import WEIGHTS, Checkpoint, Entry, check_entry, read_checkpoint
+from flower_vla_ros.models.flower.checkpoint import MANIFEST, WEIGHTS, Checkpoint, Entry, check_entry, read_checkpoint
 from flower_vla_ros.models.flower.config import NO_DROPOUT
+from flower_vla_ros.models.flower.entries import published_entry
+from flower_vla_ros.models.flower.fast import accelerate
 from flower_vla_ros.models.flower.options import Options
 from flower_vla_ros.models.flower.policy import FlowerPolicy
-from flower_vla_ros.models.sources import Source
+from flower_vla_ros.models.flower.published import open_published
+from flower_vla_ros.models.sources import Source, locate
 from flower_vla_ros.models.weights import Stored
 
 SMALL_MODEL_PARAMETERS = 50_000_000
@@ -56,15 +60,42 @@ def _adjusted_checkpoint(checkpoint: Checkpoint, options: Options) -> Checkpoint
     return replace(checkpoint, config=checkpoint.config.model_copy(update=changes), weights=weights)
 
 
+def _open_own(source: Source) -> Checkpoint | None:
+    if not (source.folder / MANIFEST).is_file() or (
+        source.path.is_file() and source.path.name not in (MANIFEST, WEIGHTS)
+    ):
+        return None
+    source.fetch(WEIGHTS)
+    return read_checkpoint(source.folder)
+
+
+def open_checkpoint(name: str | os.PathLike[str], preset: str | None = None) -> Checkpoint:
+    """Any FLOWER checkpoint, as a start for training. One in the authors' layouts has no entries."""
+    source = locate(name)
+    return _open_own(source) or open_published(source, Options(preset=preset)).checkpoint
+
+
 def load_flower(source: Source, device: str | None, dtype: str | None, settings: dict[str, Any]) -> FlowerPolicy:
+    if unknown := settings.keys() - Options.model_fields.keys():
+        raise FlowerError(f"load_policy has no option {sorted(unknown)} for FLOWER, only {list(Options.model_fields)}.")
     options = validate(Options, settings, "load_policy")
     place = choose_device(device)
     precision = choose_dtype(dtype, place)
-    source.fetch(WEIGHTS)
-    checkpoint = read_checkpoint(source.folder)
-    entry = _adjusted_entry(choose_entry(checkpoint, options), options)
-    checkpoint = _adjusted_checkpoint(checkpoint, options)
+    if checkpoint := _open_own(source):
+        if needless := options.given("preset", "variant"):
+            raise FlowerError(f"{checkpoint.path} describes itself, so {needless} can't apply to it. Omit that.")
+        entry, size_known = choose_entry(checkpoint, options), True
+    else:
+        model = open_published(source, options)
+        checkpoint, size_known = model.checkpoint, model.knows_image_size(options)
+        entry = published_entry(model, options)
+    checkpoint, entry = _adjusted_checkpoint(checkpoint, options), _adjusted_entry(entry, options)
     check_entry(checkpoint.config, entry)
     small = sum(math.prod(stored.shape) for stored in checkpoint.weights.values()) < SMALL_MODEL_PARAMETERS
-    network = checkpoint.network(place, torch.float32 if small and dtype in AUTOMATIC else precision)
-    return FlowerPolicy(network.requires_grad_(False), checkpoint.tokenizer, entry, truncate=options.truncate)
+    network = checkpoint.network(place, torch.float32 if small and dtype in AUTOMATIC else precision).requires_grad_(
+        False
+    )
+    policy = FlowerPolicy(network, checkpoint.tokenizer, entry, truncate=options.truncate, image_size_known=size_known)
+    if options.fast:
+        accelerate(policy, large=not small, compiled=options.compile)
+    return policy

@@ -102,12 +102,15 @@ class FlowerPolicy(Policy):
         for name, values in (("noise", noise), ("prefix", prefix), ("delay_steps", delay_steps)):
             if values is not None and len(values) != count:
                 raise FlowerError(f"{name} has {len(values)} entries for {count} observations. Pass one for each.")
-        rows, alike = [], defaultdict(list)
+        rows, origins, alike = [], [], defaultdict(list)
         for index, observation in enumerate(observations):
-            row = self._observed(observation) | self._sampler_inputs(
+            row = self._observed(observation)
+            origins.append(self.entry.origin(observation.state))
+            row |= self.sampler_inputs(
                 None if noise is None else noise[index],
                 None if prefix is None else prefix[index],
                 0 if delay_steps is None else delay_steps[index],
+                origins[index],
             )
             rows.append(row)
             alike[tuple(row[view].shape for view in self.program.views)].append(index)
@@ -117,7 +120,8 @@ class FlowerPolicy(Policy):
             for start in range(0, len(indices), MAX_BATCH):
                 batch = indices[start : start + MAX_BATCH]
                 chunks.update(zip(batch, self.run([rows[index] for index in batch], size), strict=True))
-        return [ActionChunk(self.entry.output_actions(chunks[index]), self.spec.action_names) for index in range(count)]
+        actions = (self.entry.output_actions(chunks[index]) + origin for index, origin in enumerate(origins))
+        return [ActionChunk(chunk, self.spec.action_names) for chunk in actions]
 
     def run(self, rows: Sequence[Arrays], image_size: int) -> Floats:
         """Normalised actions [B, H, A] for rows of the same shapes."""
@@ -153,8 +157,8 @@ class FlowerPolicy(Policy):
             row["state"] = self.entry.model_state(state, self.program.state_width)
         return row
 
-    def _sampler_inputs(
-        self, noise: ArrayLike | None, prefix: ArrayLike | None, delay_steps: int
+    def sampler_inputs(
+        self, noise: ArrayLike | None, prefix: ArrayLike | None, delay_steps: int, origin: Floats | float
     ) -> dict[str, NDArray[Any]]:
         steps, action_dim = self._shape
         if noise is None:
@@ -166,6 +170,6 @@ class FlowerPolicy(Policy):
             rest = checked_array("prefix", prefix, (None, len(self.spec.actions)))
             if len(rest) > steps:
                 raise FlowerError(f"prefix has {len(rest)} rows, and a chunk {steps}. Pass only the unplayed rest.")
-            target[: len(rest)] = self.entry.model_actions(rest, action_dim).clip(-1, 1)
+            target[: len(rest)] = self.entry.model_actions(rest - origin, action_dim).clip(-1, 1)
             weights[:, self.entry.columns] = prefix_weights(steps, len(rest), delay_steps)[:, None]
         return {"noise": checked_array("noise", noise, self._shape), "prefix": target, "prefix_weights": weights}

@@ -1,0 +1,38 @@
+"""Linear layers whose weights are laid out once for the CPU's kernels, and not anew in every call.
+
+That pays where a layer sees few rows: with ten, rearranging a weight takes about as long as using it.
+"""
+
+import platform
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from flower_vla_ros.models.devices import has_bfloat16
+
+
+class PackedLinear(nn.Module):
+    """For inference only. It uses the two oneDNN operators that torch's own compiler emits for frozen weights."""
+
+    def __init__(self, linear: nn.Linear, rows: int) -> None:
+        super().__init__()
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), rows)
+        self.bias = linear.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
+
+
+def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
+    on_x86 = device.type == "cpu" and platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
+    return on_x86 and (dtype == torch.float32 or has_bfloat16(device))
+
+
+def pack_linears(blocks: Iterable[nn.Module], rows: int) -> None:
+    """Replaces each linear layer inside `blocks`. `rows` is the usual number; any other works too."""
+    for block in blocks:
+        for parent in list(block.modules()):
+            for name, child in parent.named_children():
+                if isinstance(child, nn.Linear):
+                    setattr(parent, name, PackedLinear(child, rows))

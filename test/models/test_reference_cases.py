@@ -1,0 +1,190 @@
+"""FLOWER against the outputs of its authors' code."""
+
+import json
+import shutil
+import zlib
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from support import seeded_weights
+from support.reference_cases import DATA, MANIFESTS, Case, write_published
+
+from flower_vla_ros import FlowerError, load_policy
+from flower_vla_ros.models.flower import presets
+from flower_vla_ros.models.flower.flow import Conditions
+from flower_vla_ros.models.flower.network import sample_times
+from flower_vla_ros.models.flower.published import TOKENIZER_REPO
+from flower_vla_ros.models.flower.text import fill_prompt, read_tokenizer, tokenize
+from flower_vla_ros.models.flower.vlm import CLIP_MEAN, CLIP_STD
+from flower_vla_ros.models.images import normalise, resize
+from flower_vla_ros.models.sources import download
+from flower_vla_ros.policy import ACTION_SPACES
+
+ACTIONS, FEATURES, BFLOAT16 = 2e-5, 1e-4, 0.03
+CASES = [pytest.param(name, marks=[pytest.mark.full_size] * name.startswith("full")) for name in MANIFESTS]
+BFLOAT16_CASES = ["tiny_calvin_libero", "tiny_pret_two_frames_two_views", "tiny_pret_cfg_112", "tiny_pret_old_timm"]
+
+
+@pytest.fixture(scope="module")
+def bart_tokenizer():
+    try:
+        return read_tokenizer(download(TOKENIZER_REPO, ("tokenizer.json",)) / "tokenizer.json")
+    except FlowerError:
+        pytest.skip(f"the tokenizer of {TOKENIZER_REPO} is not cached, and the hub can't be reached")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    yield tmp_path
+    shutil.rmtree(tmp_path)
+
+
+def inputs_of(case):
+    arrays = {name: torch.from_numpy(array) for name, array in case.arrays.items()}
+    frames = torch.from_numpy(np.concatenate(case.views, 1))
+    # The calvin variant's authors attend to padding.
+    mask = arrays["text_mask"] if case.manifest["variant"] == "pret" else torch.ones_like(arrays["text_mask"])
+    valid = torch.arange(arrays["noise"].shape[-1]) < torch.tensor([[ACTION_SPACES[space]] for space in case.spaces])
+    conditions = Conditions(case.spaces, arrays["frequency"], valid.float(), arrays.get("proprio"))
+    return (frames, arrays["input_ids"], mask), conditions, arrays
+
+
+def stages_of(network, case):
+    observed, conditions, arrays = inputs_of(case)
+    flow, stages = network.flow, {}
+
+    def keep(module, name, pick):
+        module.register_forward_hook(lambda _, __, output: stages.update({name: stages.get(name, pick(output))}))
+
+    keep(network.vlm.vision_tower, "vision_tower", lambda grid: grid[:1, :32].flatten(2).mT)
+    keep(network.vlm.projector, "image_features", lambda tokens: tokens.reshape(len(case.spaces), -1, tokens.shape[-1]))
+    keep(flow.blocks[0], "block0", lambda x: x)
+    # The first block's AdaLN sees the SiLU of the global condition, so `signals` is watched instead.
+    signals = flow.signals
+    flow.signals = lambda condition, spaces: (
+        stages.setdefault("global_cond", condition[:, 0]),
+        signals(condition, spaces),
+    )[1]
+
+    def velocity(encoded, noisy, times):
+        (step,) = flow.prepare(times[:, None], encoded, conditions)
+        return flow(noisy * conditions.valid[:, None], step, conditions)
+
+    encoded, ones = network.vlm(*observed), torch.ones(len(case.spaces))
+    stages |= {
+        "encoder_features": encoded.features,
+        "encoder_mask": encoded.mask,
+        "prompt_embed": network.vlm.flow_vector,
+    }
+    stages["velocity"] = velocity(encoded, arrays["noise"], ones)
+    if "velocity_uncond" in arrays:
+        blank = encoded.and_without_text(network.config.guidance_start).features[len(ones) :]
+        stages["velocity_uncond"] = velocity(replace(encoded, features=blank), arrays["noise"], ones)
+    if "loss" in arrays:
+        target, noise, times = arrays["loss_target"], arrays["loss_noise"], arrays["loss_t"]
+        stages["loss_velocity"] = velocity(encoded, torch.lerp(target, noise, times[:, None, None]), times)
+        stages["loss"] = network.loss(encoded, conditions, target, times, noise)
+    stages["actions"] = network.sample(encoded, conditions, arrays["noise"])
+    return stages
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_recorded_stage_matches(name, folder):
+    case = Case(name)
+    tensors = case.tensors()
+    for key, checksum in case.manifest["weight_crc32"].items():
+        assert zlib.crc32(tensors[key].numpy().tobytes()) == checksum
+    write_published(folder, case, tensors=tensors)
+    del tensors
+    with torch.inference_mode():
+        stages = stages_of(load_policy(folder, fast=False, **case.options()).network, case)
+    inputs = (
+        "rope_",
+        "frequency",
+        "action_type",
+        "text_mask",
+        "proprio",
+        "input_ids",
+        "noise",
+        "loss_t",
+        "loss_n",
+        "loss_u",
+    )
+    assert stages.keys() == {key for key in case.arrays if not key.startswith(inputs)}
+    for stage, found in stages.items():
+        expected = case.arrays[stage]
+        kept = found[..., : expected.shape[-1]] if case.manifest["feature_channels"] and found.ndim else found
+        tolerance = ACTIONS if stage.startswith(("actions", "velocity", "loss")) else FEATURES
+        assert_allclose(kept.numpy(), expected, rtol=0, atol=tolerance, err_msg=stage)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_load_policy_gives_the_authors_actions(name, folder, bart_tokenizer):
+    case = Case(name)
+    write_published(folder, case, tokenizer=bart_tokenizer)
+    # In the authors' calvin batches, only the longest prompt has no padding to attend to.
+    rows = (
+        [case.arrays["text_mask"].sum(1).argmax()] if case.manifest["variant"] == "calvin" else range(len(case.spaces))
+    )
+    for row in rows:
+        chunk = load_policy(folder, **case.options(row)).predict(case.observation(row), noise=case.arrays["noise"][row])
+        expected = case.arrays["actions"][row, :, : ACTION_SPACES[case.spaces[row]]]
+        assert_allclose(chunk.actions, expected, rtol=0, atol=ACTIONS)
+
+
+@pytest.mark.parametrize("name", [*BFLOAT16_CASES, pytest.param("full_libero", marks=pytest.mark.full_size)])
+def test_bfloat16_stays_close(name, folder, bart_tokenizer):
+    case = Case(name)
+    write_published(folder, case, tokenizer=bart_tokenizer)
+    policy = load_policy(folder, **case.options() | {"dtype": "bfloat16"})
+    assert {parameter.dtype for parameter in policy.network.parameters()} == {torch.bfloat16}
+    actions = policy.predict(case.observation(), noise=case.arrays["noise"][0]).actions
+    assert_allclose(actions, case.arrays["actions"][0, :, : actions.shape[1]], rtol=0, atol=BFLOAT16)
+
+
+def test_uniform_times_are_spread_as_the_authors_spread_them(monkeypatch):
+    arrays = Case("tiny_pret_mixed").arrays
+    monkeypatch.setattr(torch, "rand", lambda *_, **__: torch.tensor(arrays["loss_u"]))
+    assert_allclose(sample_times("uniform", 4), arrays["loss_t"], atol=1e-7)
+
+
+@pytest.mark.parametrize("pair", json.loads((DATA / "preprocess.json").read_text()), ids=lambda pair: pair["key"])
+def test_images_are_prepared_as_the_authors_prepare_them(pair):
+    image = torch.from_numpy(seeded_weights.image(pair["image"], pair["height"], pair["width"]))
+    with np.load(DATA / "preprocess.npz") as arrays:
+        expected, normalised = arrays[f"{pair['key']}_resized"], arrays[f"{pair['key']}_normalized"]
+    found = normalise(torch.from_numpy(expected)[None], CLIP_MEAN, CLIP_STD)[0, :, ::8, ::8]
+    assert_allclose(found, normalised, atol=1e-6)
+    size = expected.shape[0]
+    if pair["pipeline"] == "pret":
+        error = np.abs(resize(image, size, "lanczos").numpy().astype(int) - expected)
+        assert error.max() <= 1
+        assert error.mean() < 1e-3
+    elif expected.shape[1] == size:
+        assert_array_equal(resize(image, size, "bilinear"), expected)
+    else:  # The authors keep the aspect ratio, which their model then rejects.
+        assert resize(image, size, "bilinear").shape == (size, size, 3)
+
+
+def test_prompts_and_tokens_match(bart_tokenizer):
+    data_sets = {
+        "bridge": "bridge_dataset",
+        "google_robot": "fractal20220817_data",
+        "kitchen": "kit_irl_real_kitchen_lang",
+        "droid": "eef_droid",
+        "libero_rlds": "libero_10",
+        "aloha": "aloha_mobile",
+        "dobbe": "dobbe",
+    }
+    templates = {f"pret_{name}": presets.DATA_SETS[key].prompt for name, key in data_sets.items()}
+    templates |= {f"calvin_{style}".removesuffix("_default"): text for style, text in presets.CALVIN_PROMPTS.items()}
+    printed_tensor = "tf.Tensor(b'{instruction}', shape=(), dtype=string)"
+    templates["pret_bridge_as_trained"] = templates["pret_bridge"].replace("{instruction}", printed_tensor)
+    for row in json.loads((DATA / "prompts.json").read_text()):
+        prompt, pret = fill_prompt(templates[row["preset"]], row["instruction"]), row["preset"].startswith("pret")
+        assert prompt == row["prompt"]
+        ids, mask = tokenize(bart_tokenizer, [prompt], 50 if pret else 77, pad=pret, truncate=True)
+        assert (ids[0].tolist(), mask[0].tolist()) == (row["input_ids"], row["attention_mask"])
