@@ -60,7 +60,7 @@ def read_yaml(path: Path) -> Any:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise FlowerError(f"{path}, line {line}: {error.problem}. Correct the YAML there.") from None
     except (yaml.YAMLError, RecursionError) as error:
-        raise FlowerError(f"{path} is not YAML text ({error}). Save it as UTF-8.") from None
+        raise FlowerError(f"{path} is not YAML text ({str(error).splitlines()[0]}). Save it as UTF-8.") from None
 
 
 def read_json(path: Path) -> Any:

@@ -38,11 +38,13 @@ def _shortened(vector: Floats, length: float) -> Floats:
 class CartesianLimiter:
     """Keeps a goal pose, and chases it. Motion that a limit delays is made up later, as far as the lead allows."""
 
-    def __init__(self, effector: EndEffector, measured: Pose, twist_timeout_s: float | None, hits: Hits) -> None:
+    def __init__(
+        self, effector: EndEffector, target: Pose, measured: Pose, twist_timeout_s: float | None, hits: Hits
+    ) -> None:
         """`twist_timeout_s` is that of the controller, if it takes twists and not poses."""
         self._effector, self._twist_timeout_s, self._hits = effector, twist_timeout_s, hits
         self._parts = (("linear", slice(0, 3), effector.linear), ("angular", slice(3, 6), effector.angular))
-        self._pose = self.goal = self._measured = measured
+        self._pose, self.goal, self._measured = target, measured, measured
         self._velocity: Floats = np.zeros(6)
 
     def observe(self, measured: Pose, elapsed_s: float) -> None:

@@ -63,6 +63,7 @@ class Controller:
         self._playback: Playback | None = None
         self._holds: list[Values] = []
         self._last_grippers: Values = {}
+        self._last_command: Values = {}
         self._in_flight: tuple[Request, int] | None = None
         self._answer_wanted = False
         self._failure: tuple[str, int] | None = None
@@ -219,7 +220,7 @@ class Controller:
             goals = self._teleop.goals(now.steady_ns)
         else:
             goals = self._playback.goals(now.ros_ns + round(self.profile.period_s * 1e9)) if self._playback else {}
-        command = self._motion.step(goals, measured, elapsed_s)
+        self._last_command = command = self._motion.step(goals, measured, elapsed_s)
         self._last_grippers |= {name: command[name] for name in self.profile.grippers if name in command}
         return command
 
@@ -298,13 +299,14 @@ class Controller:
 
     def _engage(self, driven: Collection[str], now: Now) -> Motion:
         assert self.body
-        measured = self.measured()
-        # A gripper that holds an object is measured wider than its command; starting from there would drop it.
-        start = Measured(measured.commands | self._last_grippers, measured.pose)
+        # Just after a command the robot still lags it, so starting at the measurement would be a step backwards.
+        # A gripper that holds an object lags its command for ever.
+        recent = now.ros_ns - self._ticked_ns <= self.profile.safety.max_input_age_s * 1e9
+        sent = self._last_grippers | (self._last_command if recent else {})
         dimensions = self.mapping.dimensions if self.mapping and self.authority == "policy" else {}
         self._ticked_ns = now.ros_ns - round(self.profile.period_s * 1e9)
         binary = [name for name, dimension in dimensions.items() if dimension.binary]
-        return Motion(self.profile, self.body, driven, start, binary, self.limit_hits)
+        return Motion(self.profile, self.body, driven, self.measured(), sent, binary, self.limit_hits)
 
     def _discard(self) -> Values:
         """Drops the plan and any chunk in flight, and returns the hold."""
@@ -322,4 +324,5 @@ class Controller:
         """Zeroes velocities but holds no position, since the robot may now be somewhere else."""
         hold = self._discard() or (self._holds[0] if self._holds else {})
         velocities = {name: 0.0 for name in hold if name in VELOCITIES}
-        self._holds, self._motion = [velocities] * _HOLD_REPEATS if velocities else [], None
+        self._holds = [velocities] * _HOLD_REPEATS if velocities else []
+        self._motion, self._last_command = None, {}

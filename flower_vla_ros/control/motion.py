@@ -30,10 +30,13 @@ class Motion:
         profile: Profile,
         body: Body,
         driven: Collection[str],
-        start: Measured,
+        measured: Measured,
+        sent: Values,
         binary: Collection[str],
         hits: Hits,
     ) -> None:
+        """`sent` has the commands that the robot is still following; the stream goes on from those without a step."""
+        start = measured.commands | sent
         self._profile = profile
         self._blended_s = 0.0
         self.joints: dict[str, JointLimiter] = {}
@@ -45,16 +48,17 @@ class Motion:
             for name in (owners.get(channel, channel) for channel in output.channels):
                 if name in profile.joints:
                     limits = body.limits[name]
-                    self.joints[name] = JointLimiter(name, limits, start.commands[name], profile.period_s, hits)
+                    self.joints[name] = JointLimiter(name, limits, start[name], profile.period_s, hits)
                 elif gripper := profile.grippers.get(name):
                     self._grippers[name] = GripperLimiter(
-                        gripper, start.commands[name], binary=name in binary, by_goals=output.type in GOAL_TYPES
+                        gripper, start[name], binary=name in binary, by_goals=output.type in GOAL_TYPES
                     )
                 elif name in BASE and profile.base:
                     self._base[name] = VelocityLimiter(name, getattr(profile.base, name.removeprefix("base.")), hits)
-            if CARTESIAN.intersection(output.channels) and profile.end_effector and start.pose:
+            if CARTESIAN.intersection(output.channels) and profile.end_effector and measured.pose:
                 timeout_s = output.controller_timeout_s if set(TWIST).intersection(output.channels) else None
-                self.effector = CartesianLimiter(profile.end_effector, start.pose, timeout_s, hits)
+                target = Pose.from_values(sent) if POSE[0] in sent else measured.pose
+                self.effector = CartesianLimiter(profile.end_effector, target, measured.pose, timeout_s, hits)
 
     def step(self, goals: Mapping[str, float], measured: Measured, elapsed_s: float) -> Values:
         """The next command. A channel without a goal comes to rest."""

@@ -23,7 +23,7 @@ class Worker:
     def __init__(
         self, node: Node, policy: Policy, on_answer: Callable[[Answer], None], afterwards: Callable[[Request], None]
     ) -> None:
-        """`on_answer` runs on the node's executor; `afterwards` runs on the worker, once a good answer is on its way."""
+        """`on_answer` runs on the node's executor; `afterwards` runs on the worker, after a good answer."""
         self._policy, self._on_answer, self._afterwards = policy, on_answer, afterwards
         self._requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
         self._answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()

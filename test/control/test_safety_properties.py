@@ -1,0 +1,145 @@
+"""Whatever happens, in whatever order, no command is unsafe."""
+
+import math
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from support.loop import Loop
+from support.robots import POSE_OUTPUT, ScriptedPolicy, arm, mobile, spec_for
+
+from flower_vla_ros import FlowerError
+from flower_vla_ros.robots.streams import POSE, TWIST, VELOCITIES
+from flower_vla_ros.robots.urdf import Pose
+
+SAFETY = {"blend_s": 0.1, "emergency_stop": "estop"}
+MOUSE = {"inputs": [{"type": "Twist", "topic": "mouse", "drives": "end_effector"}]}
+STICK = {"inputs": [{"type": "Twist", "topic": "stick", "drives": "base"}]}
+SETUPS = {
+    "bimanual": (mobile(safety=SAFETY, teleop=STICK), "bimanual_nav"),
+    "joints": (arm(safety=SAFETY, teleop=MOUSE), "joint_single"),
+    "twist": (arm(safety=SAFETY, teleop=MOUSE), "eef_delta"),
+    "pose": (arm(safety=SAFETY, teleop=MOUSE, effector_output=POSE_OUTPUT), "eef_delta"),
+}
+EPS = 1e-9
+
+
+class Trial:
+    """Two loops get the same events. In one, every chunk that a discard voids is replaced by another."""
+
+    def __init__(self, setup, seed, poisoned):
+        self.profile, space = SETUPS[setup]
+        self.random, self.poisoned = np.random.default_rng(seed), poisoned
+        self.spec = spec_for(self.profile, space, continues_prefix=True)
+        mode = ["auto", "sync", "async", "average", "rtc"][seed % 5]
+        self.loop = Loop(self.profile, ScriptedPolicy(self.spec, self.answer), mode=mode, inference_timeout_s=1.5)
+        self.controller = self.loop.controller
+        self.controller.on_emergency_stop(False)
+        self.previous, self.strides, self.policy_commands = dict(self.loop.robot.positions), {}, 0
+        self.expects_rest = True
+
+    def answer(self, _):
+        actions = self.random.normal(0, self.random.choice([0.02, 1, 1e6]), (8, len(self.spec.actions)))
+        luck = self.random.random()
+        if luck < 0.02:
+            raise MemoryError
+        actions[3, 2] = self.random.choice([np.nan, np.inf]) if luck < 0.04 else actions[3, 2]
+        return actions
+
+    def void_chunk_in_flight(self):
+        self.expects_rest = True
+        if self.poisoned and self.loop.pending and hasattr(chunk := self.loop.pending[2], "actions"):
+            self.loop.pending = (*self.loop.pending[:2], type(chunk)(-chunk.actions, chunk.names))
+
+    def event(self):
+        loop, controller, random = self.loop, self.controller, self.random
+        kind = random.choice(
+            ["start"] * 6
+            + ["stop", "reset", "instruction", "rewind", "estop", "release", "release", "release", "takeover"]
+            + ["teleop", "silence", "restore", "restore", "delay", "delay"]
+        )
+        before = controller.authority
+        with suppress(FlowerError):
+            if kind == "start":
+                loop.start()
+            elif kind == "stop":
+                controller.stop("Stopped.")
+            elif kind == "reset":
+                controller.reset(loop.now)
+            elif kind == "instruction":
+                controller.set_instruction(controller.instruction + "!")
+            elif kind == "rewind":
+                loop.ros_ns -= 10**8
+                controller.sync_clock(loop.now)
+            elif kind in ("estop", "release"):
+                controller.on_emergency_stop(kind == "estop")
+            elif kind == "takeover":
+                controller.take_over(loop.now)
+            elif kind == "teleop":
+                channels = self.profile.teleop.inputs[0].channels
+                loop.teleop(dict(zip(channels, random.normal(0, 2, len(channels)), strict=True)))
+            elif kind == "silence":
+                loop.silent.add(random.choice(["primary", "wrist", "pose", *self.profile.joints]))
+            elif kind == "restore":
+                loop.silent.clear()
+            else:
+                loop.delay_s = random.choice([0, 0, 0.05, 0.3, 0.9, 2])
+        if kind in ("stop", "reset", "instruction", "rewind") or controller.authority != before:
+            self.void_chunk_in_flight()
+            self.strides = {}
+
+    def run(self):
+        loop = self.loop
+        for _ in range(400):
+            while self.random.random() < 0.12:
+                self.event()
+            plan = self.controller.scheduler.plan
+            loop.infer()
+            self.expects_rest &= self.controller.scheduler.plan in (plan, None)
+            while self.random.random() < 0.03:
+                self.event()
+            if command := loop.tick():
+                self.check(command)
+            loop.advance(self.profile.period_s)
+            loop.sense()
+        return loop.commands
+
+    def check(self, command):
+        profile, period_s, authority = self.profile, self.profile.period_s, self.controller.authority
+        assert all(map(math.isfinite, command.values()))
+        at_rest = authority == "stopped" or (authority == "policy" and self.expects_rest)
+        self.policy_commands += authority == "policy" and not at_rest
+        strides = {}
+        for name, value in command.items():
+            before = 0.0 if name in VELOCITIES else self.previous.get(name, value)
+            strides[name] = value - before
+            if at_rest and name not in POSE[3:]:
+                assert abs(value - before) <= EPS, f"{name} moved while {authority}"
+            if name in profile.joints:
+                assert -2 <= value <= 2
+                assert abs(strides[name]) <= 2 * period_s + EPS
+                if not at_rest and name in self.strides:
+                    assert abs(strides[name] - self.strides[name]) <= 10 * period_s**2 + EPS
+            elif name in profile.grippers:
+                assert 0 <= value <= 0.08
+        assert abs(command.get("base.forward", 0)) <= 0.5
+        assert abs(command.get("base.yaw", 0)) <= 1
+        motion = np.array([command.get(name, 0.0) for name in TWIST]) * period_s
+        if POSE[0] in command and POSE[0] in self.previous:
+            motion = Pose.from_values(self.previous).motion_to(Pose.from_values(command))
+        assert np.linalg.norm(motion[:3]) <= 0.5 * period_s + EPS
+        assert np.linalg.norm(motion[3:]) <= 2 * period_s + EPS
+        if "pose" not in self.loop.silent:
+            assert (abs(self.loop.robot.pose.position - [0, 0, 0.5]) <= np.array([1, 1, 0.5]) + EPS).all()
+        self.previous |= command
+        self.strides = strides
+
+
+@pytest.mark.parametrize("setup", SETUPS)
+def test_no_command_is_non_finite_outside_a_limit_discarded_or_a_motion_while_stopped(setup):
+    policy_commands = 0
+    for seed in range(15):
+        clean, poisoned = Trial(setup, seed, poisoned=False), Trial(setup, seed, poisoned=True)
+        assert clean.run() == poisoned.run(), f"a discarded chunk changed the commands, with seed {seed}"
+        policy_commands += clean.policy_commands
+    assert policy_commands > 500
