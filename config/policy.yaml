@@ -1,0 +1,11 @@
+# A parameter file to copy: ros2 launch flower_vla_ros policy.launch.py params_file:=policy.yaml
+# docs/node.md lists every parameter. Launch arguments win over this file.
+/**:
+  ros__parameters:
+    robot: ur5e
+    checkpoint: runs/my_policy
+    instruction: pick up the red cube
+    mode: auto
+    inference_timeout_s: 30.0
+    autostart: false
+    dry_run: true
