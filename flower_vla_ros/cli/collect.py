@@ -6,6 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from flower_vla_ros.cli import options
+
 
 def command(
     bag: Annotated[Path, Argument(help="The bag to write: a folder that does not exist yet.")],
@@ -16,7 +18,7 @@ def command(
     size: Annotated[int, Option(help="Side of the images, in pixels.")] = 64,
     masks: Annotated[bool, Option(help="Also record where the named cube shows, for training.")] = True,
     mishaps: Annotated[float, Option(min=0, max=1, help="Share of episodes that begin with a recovery.")] = 0.7,
-    as_json: Annotated[bool, Option("--json", help="Print the summary as JSON.")] = False,
+    as_json: options.Json = False,
 ) -> None:
     """Record the simulator's scripted expert as a rosbag2 bag. Needs no ROS."""
     from rich.console import Console

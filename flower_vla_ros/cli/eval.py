@@ -6,25 +6,29 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from flower_vla_ros.cli import options
+
 
 def command(
     task: Annotated[list[str] | None, Option(help="bimanual-pick (the default) or arm-pick; may be repeated.")] = None,
     checkpoint: Annotated[str, Option(help="A folder, a file, a hub id, demo, or the scripted expert.")] = "demo",
     episodes: Annotated[int, Option(min=1, max=100_000, help="For each task.")] = 50,
     seed: Annotated[int, Option(min=0, help="Of the layouts and the sampler's noise.")] = 0,
-    action_space: Annotated[str | None, Option(help="For the arm: joint_single or eef_delta.")] = None,
-    mode: Annotated[str, Option(help="How chunks join: auto, sync, async, average or rtc.")] = "auto",
+    action_space: options.ActionSpace = "",
+    mode: options.Mode = "auto",
     delay_ms: Annotated[float, Option(help="Simulated time that each prediction takes.")] = 0,
     wrong_instruction: Annotated[bool, Option("--wrong-instruction", help="Name another cube.")] = False,
     blank_cameras: Annotated[bool, Option("--blank-cameras", help="Show the policy black images.")] = False,
-    preset: Annotated[str | None, Option(help="The published checkpoint that this is a copy of.")] = None,
-    stats: Annotated[str | None, Option(help="Which of the checkpoint's action statistics to use.")] = None,
-    device: Annotated[str | None, Option(help="cpu or cuda; the default is the fastest.")] = None,
+    preset: options.Preset = "",
+    stats: options.Stats = "",
+    device: options.Device = "",
     workers: Annotated[int, Option(min=0, max=256, help="Processes; 0 is one a core for demo and expert, else 1.")] = 0,
     output: Annotated[Path | None, Option(help="A folder for JSON and videos of failures; resumes its run.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
+    as_json: options.Json = False,
 ) -> None:
     """Measure a policy's success rate over seeded episodes in the simulator."""
+    given = dict(locals())
+
     from rich.console import Console
     from rich.progress import track
 
@@ -33,15 +37,8 @@ def command(
     from flower_vla_ros.sim.results import Results, summarise
     from flower_vla_ros.sim.trials import Conditions
 
-    policy = {
-        "checkpoint": checkpoint,
-        "action_space": action_space,
-        "preset": preset,
-        "stats": stats,
-        "device": device,
-    }
-    handicaps = {"delay_ms": delay_ms, "wrong_instruction": wrong_instruction, "blank_cameras": blank_cameras}
-    conditions = validate(Conditions, {**policy, **handicaps, "seed": seed, "mode": mode}, "The options")
+    chosen = {name: given[name] for name in Conditions.model_fields if given[name] != "" or name == "checkpoint"}
+    conditions = validate(Conditions, chosen, "The options")
     tasks = list(dict.fromkeys(task or ["bimanual-pick"]))
     results = Results(output, conditions) if output else None
     running = evaluate(tasks, episodes, conditions, results, workers)

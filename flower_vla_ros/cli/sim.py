@@ -1,39 +1,61 @@
 """`flower-vla sim`."""
 
+import json
+from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
-from typer import Context, Option
+from typer import Option
 
-from flower_vla_ros.errors import FlowerError
-
-CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True}
+from flower_vla_ros.cli import options, ros_arguments
 
 
 def command(
-    context: Context,
     task: Annotated[str, Option(help="bimanual-pick or arm-pick.")] = "bimanual-pick",
     seed: Annotated[int, Option(help="Gives the same layouts, in the same order, as in `eval`.")] = 0,
     width: Annotated[int, Option(help="Of the camera images, in pixels.")] = 320,
     height: Annotated[int, Option(help="Of the camera images, in pixels.")] = 240,
     camera_rate_hz: Annotated[float, Option(help="Frames a second from each camera.")] = 30,
-    loop: Annotated[bool, Option("--loop", help="Begin the next episode after a success or the time limit.")] = False,
+    episodes: Annotated[
+        int | None, Option(help="Reset after each success or time limit, and exit after this many; 0 never exits.")
+    ] = None,
     clock: Annotated[bool, Option("--clock", help="Publish /clock, and stamp with it.")] = False,
     real_time_factor: Annotated[float, Option(help="Simulated seconds a second; needs --clock.")] = 1,
+    gif: Annotated[Path | None, Option(help="At exit, write the first minute of motion to this file.")] = None,
+    as_json: options.Json = False,
 ) -> None:
-    """Run a simulated robot as a ROS 2 node. ROS arguments may follow --ros-args."""
-    if context.args[:1] not in ([], ["--ros-args"]):
-        raise FlowerError(f"sim has no option {context.args[0]}. See --help, or put ROS arguments after --ros-args.")
+    """Run a simulated robot as a ROS 2 node; --ros-args may follow."""
+    given = dict(locals())
 
     from flower_vla_ros.documents import validate
     from flower_vla_ros.ros.runtime import interruption, ros_context, spin
 
-    with interruption() as interrupted:
+    with interruption() as done:
+        from flower_vla_ros.sim.films import check_gif_path, write_gif
         from flower_vla_ros.sim.node import Settings, SimNode
 
-        settings = validate(Settings, context.params, "The options")
-        with ros_context(context.args):
-            node = SimNode(settings)
+        settings = validate(Settings, {name: given[name] for name in Settings.model_fields}, "The options")
+        if gif:
+            check_gif_path(gif)
+        with ros_context(ros_arguments()):
+            node = SimNode(settings, on_finished=done.set)
             try:
-                spin(node, interrupted)
+                spin(node, done)
             finally:
                 node.destroy_node()
+
+    scores, film = node.episodes.scores, node.episodes.film
+    if gif and film:
+        from rich.console import Console
+
+        with Console(stderr=True).status("Drawing the GIF"):
+            write_gif(gif, film)
+    successes = sum(score.success for score in scores)
+    if as_json:
+        summary = {"success_rate": successes / len(scores) if scores else None, "successes": successes}
+        print(json.dumps(summary | {"episodes": list(map(asdict, scores)), "gif": str(gif) if gif and film else None}))
+        return
+    if scores:
+        print(f"{successes} of {len(scores)} episodes succeeded.")
+    if gif:
+        print(f"Wrote {gif}." if film else f"The robot got no command, so {gif} was not written.")

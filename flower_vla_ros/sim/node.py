@@ -26,19 +26,18 @@ from flower_vla_ros.robots.profile import load_profile
 from flower_vla_ros.robots.streams import Stream, stamp_ns
 from flower_vla_ros.ros.runtime import LATCHED
 from flower_vla_ros.sim.drives import COMMAND_TIMEOUT_S
+from flower_vla_ros.sim.episodes import Episodes
+from flower_vla_ros.sim.films import FILM_RATE_HZ, OVERVIEW_SIZE
 from flower_vla_ros.sim.rendering import MAX_SIDE
-from flower_vla_ros.sim.scenes import draw_layout, episode_random, find_task
+from flower_vla_ros.sim.scenes import find_task
 from flower_vla_ros.sim.world import STEP_NS, World
 
 _STATE_PERIOD_NS = 20_000_000
-_OVERVIEW_PERIOD_NS = 100_000_000
-_OVERVIEW_SIZE = (480, 360)
 _CLOCK_START_NS = 10**9
 """A stamp of 0 means none."""
 _MAX_CATCH_UP_STEPS = 25
-_DEAF_NS = 200_000_000
-"""After a reset, commands that are still on their way would pull the robot back to where it was."""
-_ADMIRE_NS = 10**9
+_QUIET_NS = 200_000_000
+"""After a reset nothing is heard or sensed for this long. Commands on their way would pull the robot back."""
 _MAX_INTEGER = 2**63 - 1
 
 
@@ -48,7 +47,7 @@ class Settings(Frozen):
     width: int = Field(320, gt=0, le=MAX_SIDE)
     height: int = Field(240, gt=0, le=MAX_SIDE)
     camera_rate_hz: float = Field(30, ge=0.1, le=100)
-    loop: bool = False
+    episodes: int | None = Field(None, ge=0)
     clock: bool = False
     real_time_factor: float = Field(1, ge=0.01, le=100)
 
@@ -60,12 +59,13 @@ class Settings(Frozen):
 
 
 class SimNode(Node):
-    def __init__(self, settings: Settings, **options: Any) -> None:
-        """`options` are those of rclpy's Node."""
+    def __init__(self, settings: Settings, on_finished: Callable[[], None] = lambda: None, **options: Any) -> None:
+        """`on_finished` is called after the last of `settings.episodes`. `options` are those of rclpy's Node."""
         self.world = World(find_task(settings.task))
         # Fails now if there is no OpenGL, and keeps the first frame's cost out of the running clock.
         self.world.render("primary", settings.width, settings.height)
         super().__init__("sim", **options)
+        self.episodes, self._on_finished = Episodes(self.world, timed=settings.episodes is not None), on_finished
         self._settings, self._profile = settings, load_profile(self.world.task.robot.profile)
         for name, value in (("seed", settings.seed), ("episode", 0)):
             natural = IntegerRange(from_value=0, to_value=_MAX_INTEGER)
@@ -73,6 +73,7 @@ class SimNode(Node):
             self.declare_parameter(name, value, ParameterDescriptor(description=description, integer_range=[natural]))
         self._advertise()
         self._listen()
+        self._policy_reset = self.create_client(Trigger, "flower_vla/reset")
         self._due_ns: dict[str, float] = {}
         self._stepped_ns = time.monotonic_ns()
         self.reset()
@@ -84,10 +85,10 @@ class SimNode(Node):
         """Begins the next episode, and returns its instruction."""
         seed, episode = (self.get_parameter(name).value for name in ("seed", "episode"))
         self.set_parameters([Parameter("episode", value=episode + 1)])
-        self.world.reset(draw_layout(self.world.task, episode_random(seed, episode)))
-        self._listens_from_ns = self.world.time_ns and self.world.time_ns + _DEAF_NS
-        self._ends_ns: int | None = None
-        self._solved = False
+        self.episodes.begin(seed, episode)
+        self._quiet_until_ns = self.world.time_ns + _QUIET_NS if self.world.time_ns else 0
+        if self.world.time_ns and self._policy_reset.service_is_ready():
+            self._policy_reset.call_async(Trigger.Request())
         instruction = self.world.layout.instruction
         self._success.publish(Bool(data=False))
         self._instruction.publish(String(data=instruction))
@@ -127,14 +128,14 @@ class SimNode(Node):
 
     def _receiver(self, stream: Stream) -> Callable[[Any], None]:
         def receive(message: Any) -> None:
-            if self.world.time_ns < self._listens_from_ns:
+            if self.world.time_ns < self._quiet_until_ns:
                 return
             try:
                 self._obey(stream, message)
             except FlowerError as error:
                 self.get_logger().error(f"Ignored a command on {stream.topic}: {error}", throttle_duration_sec=1)
             else:
-                self._ends_ns = self._ends_ns or self.world.time_ns + round(self.world.task.time_limit_s * 1e9)
+                self.episodes.note_command()
 
         return receive
 
@@ -170,18 +171,24 @@ class SimNode(Node):
             return
         self._stepped_ns += steps * STEP_NS
         self.world.step(min(steps, _MAX_CATCH_UP_STEPS))
-        self._publish(Time(sec=(now_ns := self._now_ns()) // 10**9, nanosec=now_ns % 10**9))
-        if not self._solved and self.world.success:
-            self._solved, self._ends_ns = True, self.world.time_ns + _ADMIRE_NS
-            self._success.publish(Bool(data=True))
-            self.get_logger().info(f"Lifted the {self.world.layout.target} cube.")
-        if self._settings.loop and self._ends_ns and self.world.time_ns >= self._ends_ns:
-            self.reset()
+        seconds, nanoseconds = divmod(self._now_ns(), 10**9)
+        self._publish(Time(sec=seconds, nanosec=nanoseconds))
+        if score := self.episodes.judge():
+            self._success.publish(Bool(data=score.success))
+            verdict = "succeeded" if score.success else "ran out of time"
+            self.get_logger().info(f"Episode {score.episode} {verdict} after {score.time_s:.1f} s.")
+        if self._settings.episodes is not None and self.episodes.is_over:
+            if len(self.episodes.scores) == self._settings.episodes:
+                self._on_finished()
+            else:
+                self.reset()
 
     def _publish(self, stamp: Time) -> None:
         world, settings = self.world, self._settings
         if self._time:
             self._time.publish(ClockMessage(clock=stamp))
+        if world.time_ns < self._quiet_until_ns:
+            return
         frames_due = self._is_due("cameras", 1e9 / settings.camera_rate_hz)
         # Each frame has a joint state of its own moment, as in the recordings that a policy learnt from.
         if self._is_due("state", _STATE_PERIOD_NS) or frames_due:
@@ -196,8 +203,9 @@ class SimNode(Node):
                 self._pose.publish(message)
         for role, publisher in self._cameras.items() if frames_due else ():
             self._show(publisher, role, (settings.width, settings.height), stamp)
-        if self._is_due("overview", _OVERVIEW_PERIOD_NS):
-            self._show(self._overview, "overview", _OVERVIEW_SIZE, stamp)
+        if self._is_due("overview", 1e9 / FILM_RATE_HZ):
+            self.episodes.photograph()
+            self._show(self._overview, "overview", OVERVIEW_SIZE, stamp)
 
     def _show(self, publisher: Any, camera: str, size: tuple[int, int], stamp: Time) -> None:
         if publisher.get_subscription_count():

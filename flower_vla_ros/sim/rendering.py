@@ -14,7 +14,7 @@ import numpy as np
 
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import Floats, Image
-from flower_vla_ros.sim.scenes import CAMERA_ASPECT, CAMERA_FOV_RAD
+from flower_vla_ros.sim.scenes import CAMERA_ASPECT, CAMERA_FOV_RAD, Layout
 
 MAX_SIDE = 2048
 _FOV_RAD = {**CAMERA_FOV_RAD, "overview": 0.95}
@@ -67,12 +67,16 @@ class Renderer:
         self._camera = mujoco.MjvCamera()
         self._camera.type = mujoco.mjtCamera.mjCAMERA_FIXED
 
-    def render(self, positions: Floats, camera: str) -> Image:
+    def render(self, layout: Layout, positions: Floats, camera: str) -> Image:
         """`positions` are MuJoCo's qpos."""
-        data = self._data
+        model, data = self._model, self._data
+        model.light_dir[0], model.light_diffuse[0] = layout.light_direction, layout.light_colour
+        model.light_pos[0] = model.stat.center - 2 * model.light_dir[0]
+        model.vis.headlight.ambient[:] = layout.ambient
+        model.geom("table").rgba[:3], model.geom("floor").rgba[:3] = layout.table_colour, layout.floor_colour
         data.qpos = positions
-        mujoco.mj_kinematics(self._model, data)
-        mujoco.mj_camlight(self._model, data)
+        mujoco.mj_kinematics(model, data)
+        mujoco.mj_camlight(model, data)
         self._camera.fixedcamid = self._model.camera(camera).id
         mujoco.mjv_updateScene(
             self._model, data, self._options, None, self._camera, mujoco.mjtCatBit.mjCAT_ALL, self._scene

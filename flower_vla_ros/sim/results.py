@@ -2,21 +2,16 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
-from tempfile import TemporaryDirectory
 from typing import Any
 
-import cv2
-import numpy as np
-
-from flower_vla_ros.control.inputs import Frame
 from flower_vla_ros.documents import read_json, validate
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.sources import locate
-from flower_vla_ros.sim.trials import FILM_RATE_HZ, Conditions, Outcome, Trial
+from flower_vla_ros.sim.films import atomic, write_video
+from flower_vla_ros.sim.trials import Conditions, Outcome, Trial
 
 FORMAT_VERSION = 1
 
@@ -82,8 +77,7 @@ class Results:
             _write_json(self._settings_file, self._settings)
         record = self._record(trial.outcome.task, trial.outcome.episode)
         if not trial.outcome.success:
-            with _atomic(self._folder / "failures" / f"{record.stem}.mp4") as path:
-                _write_video(path, trial.film)
+            write_video(self._folder / "failures" / f"{record.stem}.mp4", trial.film)
         _write_json(record, trial.outcome.model_dump())
 
     def save_summary(self, summary: dict[str, Any]) -> None:
@@ -106,28 +100,6 @@ def _fingerprint(conditions: Conditions) -> str:
     return hashlib.sha256(repr(listing).encode()).hexdigest()[:16]
 
 
-@contextmanager
-def _atomic(path: Path) -> Iterator[Path]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".", dir=path.parent) as scratch:
-        yield Path(scratch) / path.name
-        (Path(scratch) / path.name).replace(path)
-
-
 def _write_json(path: Path, value: Any) -> None:
-    with _atomic(path) as scratch:
+    with atomic(path) as scratch:
         scratch.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
-
-
-def _write_video(path: Path, film: Sequence[Sequence[Frame]]) -> None:
-    video = cv2.VideoWriter()
-    for overview, *cameras in film:
-        picture = overview()
-        height = len(picture)
-        views = cv2.resize(np.vstack([camera() for camera in cameras]), (height // len(cameras) // 2 * 2, height))
-        frame = cv2.cvtColor(np.hstack([picture, views]), cv2.COLOR_RGB2BGR)
-        size, codec = (frame.shape[1], height), cv2.VideoWriter.fourcc(*"mp4v")
-        if not (video.isOpened() or video.open(str(path), codec, FILM_RATE_HZ, size)):
-            raise FlowerError(f"OpenCV cannot write {path.name} as MPEG-4. Install opencv-python-headless from pip.")
-        video.write(frame)
-    video.release()

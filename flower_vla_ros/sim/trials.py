@@ -15,9 +15,9 @@ from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import ActionChunk, Floats, Policy
 from flower_vla_ros.sim.environments import Environment, MujocoEnvironment
 from flower_vla_ros.sim.expert_policy import ExpertPolicy
+from flower_vla_ros.sim.films import FILM_RATE_HZ, OVERVIEW_SIZE, Moment
 from flower_vla_ros.sim.scenes import choose_action_space, find_task
 
-FILM_RATE_HZ = 10
 _START_NS = 10**9
 """A stamp of 0 means none."""
 
@@ -51,8 +51,7 @@ class Outcome(Frozen):
 @dataclass(frozen=True)
 class Trial:
     outcome: Outcome
-    film: Sequence[Sequence[Frame]]
-    """At `FILM_RATE_HZ`: the overview, then what each camera gave the policy. Valid until the next episode."""
+    film: Sequence[Moment]
 
 
 class Runner(Protocol):
@@ -78,14 +77,16 @@ class DirectRunner:
         )
 
         pending: tuple[int, Request, ActionChunk] | None = None
-        path, adoptions, film = [], [], []
+        film: list[Moment] = []
+        path, adoptions = [], []
         for tick in range(round(assignment.time_limit_s / period_s) + 1):
             time_ns = _START_NS + round(tick * period_s * 1e9)
             now, reading = Now(time_ns, time_ns), environment.read()
             path.append(reading.tool_in_world)
             frames = {role: self._frame(role) for role in spec.cameras}
             if tick * period_s * FILM_RATE_HZ >= len(film) - 1e-6:
-                film.append([environment.photograph("overview", 384, 288), *frames.values()])
+                overview = environment.photograph("overview", *OVERVIEW_SIZE)
+                film.append(Moment(overview, list(frames.values()), controller.instruction))
             if reading.success:
                 break
             controller.on_joints(reading.joints, time_ns, now)

@@ -57,10 +57,6 @@ class World:
         for colour, (x, y, yaw) in layout.cubes.items():
             resting = TABLE_HEIGHT_M + CUBE_SIDE_M / 2
             self._data.joint(colour).qpos = x, y, resting, np.cos(yaw / 2), 0, 0, np.sin(yaw / 2)
-        model.light_dir[0], model.light_diffuse[0] = layout.light_direction, layout.light_colour
-        model.light_pos[0] = np.array([0.5, 0, 0.5]) - 2 * model.light_dir[0]
-        model.vis.headlight.ambient[:] = layout.ambient
-        model.geom("table").rgba[:3], model.geom("floor").rgba[:3] = layout.table_colour, layout.floor_colour
         self._cube, self._cube_geom = model.body(layout.target).id, model.geom(layout.target).id
         self.place(np.array(layout.joints), np.array(layout.base))
 
@@ -124,9 +120,9 @@ class World:
         return not self._fingers.isdisjoint(self._model.geom_bodyid[self._data.contact.geom].ravel().tolist())
 
     def photograph(self, camera: str, width: int, height: int) -> Callable[[], Image]:
-        """This moment from `primary`, `wrist` or `overview`. It is drawn only if called, before the next reset."""
-        positions = self._data.qpos.copy()
-        return lambda: self._renderer(camera, width, height).render(positions, camera)
+        """This moment from `primary`, `wrist` or `overview`. It is drawn only if it is called for."""
+        layout, positions = self.layout, self._data.qpos.copy()
+        return lambda: self._renderer(camera, width, height).render(layout, positions, camera)
 
     def render(self, camera: str, width: int, height: int) -> Image:
         return self.photograph(camera, width, height)()
