@@ -2,7 +2,8 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
@@ -10,6 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+
+from flower_vla_ros.errors import FlowerError
 
 Arrays = Mapping[str, NDArray[Any]]
 Program = Callable[..., Tensor]
@@ -32,9 +35,19 @@ def compile_blocks(blocks: Iterable[nn.Module], backend: str | Callable[..., Any
         block.compile(backend=backend, dynamic=False, fullgraph=True)
 
 
-def roomy_compiler() -> Any:
-    """Lets a block have a form for each stage and batch size. The setting is per thread, so it wraps each first run."""
-    return torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT, accumulated_recompile_limit=4 * RECOMPILE_LIMIT)
+@contextmanager
+def _compiling() -> Iterator[None]:
+    """Lets a block have a form for each stage and batch size. The limit is per thread, so it wraps each capture."""
+    from torch._dynamo import config, exc
+
+    try:
+        with config.patch(recompile_limit=RECOMPILE_LIMIT, accumulated_recompile_limit=4 * RECOMPILE_LIMIT):
+            yield
+    except exc.TorchDynamoException as error:
+        raise FlowerError(
+            f"Compiling the model failed: {error!s:.500}\nTriton needs a C compiler and Python's headers. "
+            "Install those, or load with compile=False, which is slower."
+        ) from error
 
 
 class EagerRunner:
@@ -56,13 +69,12 @@ class _Graph:
         self.pinned = {name: torch.from_numpy(array).pin_memory() for name, array in arrays.items()}
         self.inputs = {name: tensor.to(stream.device) for name, tensor in self.pinned.items()}
         self.graph = torch.cuda.CUDAGraph()
-        with roomy_compiler():
-            # Compilation, autotuning and the libraries' workspaces all have to happen before the capture.
-            for _ in range(WARM_UP_RUNS):
-                run(self.inputs)
-            # Other threads, such as another policy's, may go on using the GPU meanwhile.
-            with torch.cuda.graph(self.graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
-                self.output = run(self.inputs)
+        # Compilation, autotuning and the libraries' workspaces all have to happen before the capture.
+        for _ in range(WARM_UP_RUNS):
+            run(self.inputs)
+        # Other threads, such as another policy's, may go on using the GPU meanwhile.
+        with torch.cuda.graph(self.graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+            self.output = run(self.inputs)
         self.result = torch.empty(self.output.shape, dtype=self.output.dtype).pin_memory()
 
     def replay(self, arrays: Arrays, stream: torch.cuda.Stream) -> NDArray[Any]:
@@ -109,7 +121,7 @@ class GraphRunner:
     def _capture(self, arrays: Arrays, constants: tuple[Hashable, ...]) -> _Graph:
         # Graphs can share their memory, since one runs at a time and its result is copied out at once.
         pool = next((other.graph.pool() for other in self._graphs.values()), None)
-        with self._capturing:
+        with self._capturing, _compiling():
             return _Graph(lambda tensors: self.program(tensors, *constants), arrays, self._stream, pool)
 
 

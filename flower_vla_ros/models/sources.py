@@ -37,7 +37,7 @@ class Source:
 
     @property
     def folder(self) -> Path:
-        return self.path if self.path.is_dir() else self.path.parent
+        return self.path.parent if self.path.is_file() else self.path
 
     def fetch(self, *patterns: str) -> list[Path]:
         """The folder's files that match, downloaded if need be."""

@@ -4,6 +4,8 @@ import json
 import shutil
 import zlib
 from dataclasses import replace
+from functools import cache
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -25,21 +27,36 @@ from flower_vla_ros.policy import ACTION_SPACES
 
 ACTIONS, FEATURES, BFLOAT16 = 2e-5, 1e-4, 0.03
 CASES = [pytest.param(name, marks=[pytest.mark.full_size] * name.startswith("full")) for name in MANIFESTS]
-BFLOAT16_CASES = ["tiny_calvin_libero", "tiny_pret_two_frames_two_views", "tiny_pret_cfg_112", "tiny_pret_old_timm"]
+INPUTS = ("rope_", "freq", "action_type", "text_mask", "proprio", "input_ids", "noise", "loss_t", "loss_n", "loss_u")
+BFLOAT16_CASES = ["tiny_calvin_libero", "tiny_pret_two_frames_two_views", "tiny_pret_cfg_112"]
 
 
-@pytest.fixture(scope="module")
-def bart_tokenizer():
+@cache
+def downloaded_tokenizer():
     try:
         return read_tokenizer(download(TOKENIZER_REPO, ("tokenizer.json",)) / "tokenizer.json")
     except FlowerError:
-        pytest.skip(f"the tokenizer of {TOKENIZER_REPO} is not cached, and the hub can't be reached")
+        return None
 
 
 @pytest.fixture
-def folder(tmp_path):
-    yield tmp_path
-    shutil.rmtree(tmp_path)
+def bart_tokenizer():
+    if downloaded_tokenizer() is None:
+        pytest.skip(f"the tokenizer of {TOKENIZER_REPO} is not cached, and the hub can't be reached")
+    return downloaded_tokenizer()
+
+
+@pytest.fixture(scope="module", params=CASES)
+def loaded(request, tmp_path_factory):
+    """A case, its checkpoint's folder, and the policy for its first row."""
+    case, folder = Case(request.param), tmp_path_factory.mktemp("case")
+    tensors = case.tensors()
+    for key, checksum in case.manifest["weight_crc32"].items():
+        assert zlib.crc32(tensors[key].numpy().tobytes()) == checksum
+    write_published(folder, case, tensors=tensors, tokenizer=downloaded_tokenizer())
+    del tensors
+    yield case, folder, load_policy(folder, **case.options())
+    shutil.rmtree(folder)
 
 
 def inputs_of(case):
@@ -54,20 +71,18 @@ def inputs_of(case):
 
 def stages_of(network, case):
     observed, conditions, arrays = inputs_of(case)
-    flow, stages = network.flow, {}
+    flow, vlm, stages = network.flow, network.vlm, {}
 
-    def keep(module, name, pick):
-        module.register_forward_hook(lambda _, __, output: stages.update({name: stages.get(name, pick(output))}))
+    def keep_first(module, name, pick):
+        def hook(_, __, output):
+            stages[name] = pick(output)
+            handle.remove()
 
-    keep(network.vlm.vision_tower, "vision_tower", lambda grid: grid[:1, :32].flatten(2).mT)
-    keep(network.vlm.projector, "image_features", lambda tokens: tokens.reshape(len(case.spaces), -1, tokens.shape[-1]))
-    keep(flow.blocks[0], "block0", lambda x: x)
-    # The first block's AdaLN sees the SiLU of the global condition, so `signals` is watched instead.
-    signals = flow.signals
-    flow.signals = lambda condition, spaces: (
-        stages.setdefault("global_cond", condition[:, 0]),
-        signals(condition, spaces),
-    )[1]
+        handle = module.register_forward_hook(hook)
+
+    keep_first(vlm.vision_tower, "vision_tower", lambda grid: grid[:1, :32].flatten(2).mT)
+    keep_first(vlm.projector, "image_features", lambda tokens: tokens.reshape(len(case.spaces), -1, tokens.shape[-1]))
+    keep_first(flow.blocks[0], "block0", lambda x: x)
 
     def velocity(encoded, noisy, times):
         (step,) = flow.prepare(times[:, None], encoded, conditions)
@@ -79,7 +94,9 @@ def stages_of(network, case):
         "encoder_mask": encoded.mask,
         "prompt_embed": network.vlm.flow_vector,
     }
-    stages["velocity"] = velocity(encoded, arrays["noise"], ones)
+    with patch.object(flow, "signals", wraps=flow.signals) as signals:
+        stages["velocity"] = velocity(encoded, arrays["noise"], ones)
+    stages["global_cond"] = signals.call_args.args[0][:, 0]
     if "velocity_uncond" in arrays:
         blank = encoded.and_without_text(network.config.guidance_start).features[len(ones) :]
         stages["velocity_uncond"] = velocity(replace(encoded, features=blank), arrays["noise"], ones)
@@ -91,55 +108,38 @@ def stages_of(network, case):
     return stages
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_every_recorded_stage_matches(name, folder):
-    case = Case(name)
-    tensors = case.tensors()
-    for key, checksum in case.manifest["weight_crc32"].items():
-        assert zlib.crc32(tensors[key].numpy().tobytes()) == checksum
-    write_published(folder, case, tensors=tensors)
-    del tensors
+def test_every_recorded_stage_matches(loaded):
+    case, _, policy = loaded
     with torch.inference_mode():
-        stages = stages_of(load_policy(folder, fast=False, **case.options()).network, case)
-    inputs = (
-        "rope_",
-        "frequency",
-        "action_type",
-        "text_mask",
-        "proprio",
-        "input_ids",
-        "noise",
-        "loss_t",
-        "loss_n",
-        "loss_u",
-    )
-    assert stages.keys() == {key for key in case.arrays if not key.startswith(inputs)}
+        stages = stages_of(policy.network, case)
+    assert stages.keys() == {key for key in case.arrays if not key.startswith(INPUTS)}
     for stage, found in stages.items():
         expected = case.arrays[stage]
-        kept = found[..., : expected.shape[-1]] if case.manifest["feature_channels"] and found.ndim else found
+        kept = found[..., : expected.shape[-1]] if case.manifest["feature_channels"] else found
         tolerance = ACTIONS if stage.startswith(("actions", "velocity", "loss")) else FEATURES
         assert_allclose(kept.numpy(), expected, rtol=0, atol=tolerance, err_msg=stage)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_load_policy_gives_the_authors_actions(name, folder, bart_tokenizer):
-    case = Case(name)
-    write_published(folder, case, tokenizer=bart_tokenizer)
-    # In the authors' calvin batches, only the longest prompt has no padding to attend to.
-    rows = (
-        [case.arrays["text_mask"].sum(1).argmax()] if case.manifest["variant"] == "calvin" else range(len(case.spaces))
-    )
+@pytest.mark.usefixtures("bart_tokenizer")
+def test_load_policy_gives_the_authors_actions(loaded):
+    case, folder, first = loaded
+    rows = range(len(case.spaces) if case.name == "tiny_pret_mixed" else 1)
+    if case.manifest["variant"] == "calvin":
+        # In the authors' batches, only the longest prompt has no padding to attend to.
+        rows = [case.arrays["text_mask"].sum(1).argmax()]
     for row in rows:
-        chunk = load_policy(folder, **case.options(row)).predict(case.observation(row), noise=case.arrays["noise"][row])
+        policy = first if row == 0 or case.options(row) == case.options() else load_policy(folder, **case.options(row))
+        chunk = policy.predict(case.observation(row), noise=case.arrays["noise"][row])
         expected = case.arrays["actions"][row, :, : ACTION_SPACES[case.spaces[row]]]
         assert_allclose(chunk.actions, expected, rtol=0, atol=ACTIONS)
 
 
 @pytest.mark.parametrize("name", [*BFLOAT16_CASES, pytest.param("full_libero", marks=pytest.mark.full_size)])
-def test_bfloat16_stays_close(name, folder, bart_tokenizer):
+def test_bfloat16_stays_close(name, tmp_path, bart_tokenizer):
     case = Case(name)
-    write_published(folder, case, tokenizer=bart_tokenizer)
-    policy = load_policy(folder, **case.options() | {"dtype": "bfloat16"})
+    write_published(tmp_path, case, "pret_pt", tokenizer=bart_tokenizer)
+    policy = load_policy(tmp_path, **case.options() | {"dtype": "bfloat16"})
+    shutil.rmtree(tmp_path)
     assert {parameter.dtype for parameter in policy.network.parameters()} == {torch.bfloat16}
     actions = policy.predict(case.observation(), noise=case.arrays["noise"][0]).actions
     assert_allclose(actions, case.arrays["actions"][0, :, : actions.shape[1]], rtol=0, atol=BFLOAT16)

@@ -136,6 +136,6 @@ def read_run_config(path: Path) -> RunConfig:
     variant: Variant | None = None
     if target.startswith("flower.") or target.endswith("FLOWERVLA"):
         variant = "calvin"
-    elif target.startswith("flower_vla.") or section == _PRET_SECTION:
+    elif target.startswith("flower_vla.") or section == _PRET_SECTION or "target_modality" in settings:
         variant = "pret"
     return RunConfig(path, validate(Arguments, values, path), variant, document.image_size())

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -97,9 +98,8 @@ def _native_config(config: FlowerConfig) -> Any:
         attention_dropout=config.dropout.encoder,
         activation_dropout=config.dropout.encoder,
     )
-    native = florence.Florence2Config(vision_config=vision, text_config=text)
-    native.vision_config._attn_implementation = native.text_config._attn_implementation = "sdpa"
-    return native
+    vision._attn_implementation = text._attn_implementation = "sdpa"
+    return SimpleNamespace(vision_config=vision, text_config=text)
 
 
 class VisionTower(Stack):

@@ -1,0 +1,117 @@
+"""Times `predict` from camera frames to NumPy actions, on generated weights: eager float32 beside the default path."""
+
+import math
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.progress import track
+
+from flower_vla_ros.benchmarks import Report, Settings, percentiles_ms, processor
+from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.loading import load_policy
+from flower_vla_ros.policy import Observation
+
+DEFAULT_RUNS = {"cpu": 10, "cuda": 200}
+GIB = 1 << 30
+
+
+def _in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """So that each path's start-up time includes its imports, and its peak memory is its own."""
+    with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
+        try:
+            return pool.submit(function, *arguments).result()
+        except BrokenProcessPool:
+            raise FlowerError("The benchmark's process was killed. The full size needs 6 GiB of free memory.") from None
+
+
+def write_checkpoint(folder: Path, settings: Settings) -> dict[str, Any]:
+    """Writes the checkpoint, and returns the options that load it as `settings` ask."""
+    from flower_vla_ros.models.devices import choose_device, choose_dtype
+    from flower_vla_ros.models.flower.generated import write_generated_checkpoint
+    from flower_vla_ros.models.flower.presets import DATA_SETS
+
+    choose_dtype(settings.dtype, choose_device(settings.device))
+    options = settings.model_dump(include={"device", "dtype", "image_size", "frames", "chunk_length", "guidance"})
+    options["cameras"] = [f"camera{index}" for index in range(settings.views)]
+    small, space = settings.size == "small", settings.action_space
+    if space == "eef_delta":
+        write_generated_checkpoint(folder, "calvin", small=small)
+        return options
+    # Only the pretraining variant has the other action spaces.
+    write_generated_checkpoint(folder, "pret", small=small)
+    data = next(data for data in DATA_SETS.values() if data.action_space == space)
+    return options | {"stats": "none", "action_space": space, "prompt": data.prompt, "frequency": data.frequency}
+
+
+def _measure(name: str, folder: Path, options: dict[str, Any], settings: Settings) -> tuple[Any, ...]:
+    """What was measured, its figures, and the actions."""
+    started = time.perf_counter()
+    policy: Any = load_policy(folder, **options)
+
+    import torch
+
+    from flower_vla_ros.models.flower.generated import INSTRUCTION
+
+    spec, random, batch = policy.spec, np.random.default_rng(0), settings.batch
+    shape = (spec.frames, settings.camera_height, settings.camera_width, 3)
+    images = {role: random.integers(0, 256, shape, np.uint8) for role in spec.cameras}
+    observations = [Observation(images, INSTRUCTION, np.zeros(len(spec.state)))] * batch
+    inputs: dict[str, Any] = {"noise": 0.5 * random.standard_normal((batch, *spec.noise_shape))}
+    if settings.prefix:
+        inputs |= {"prefix": np.zeros((batch, spec.chunk_length // 2, len(spec.actions))), "delay_steps": [1] * batch}
+    actions = policy.predict_batch(observations, **inputs)[0].actions
+    startup_s = time.perf_counter() - started
+
+    device, durations_s = policy.program.device, []
+    runs = settings.runs or DEFAULT_RUNS[device.type]
+    for _ in track(range(runs), name, console=Console(stderr=True), transient=True, auto_refresh=False):
+        started = time.perf_counter()
+        policy.predict_batch(observations, **inputs)
+        durations_s.append(time.perf_counter() - started)
+
+    on_gpu = device.type == "cuda"
+    host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    conditions = {
+        "model": f"FLOWER, {policy.network.config.variant} variant, generated weights",
+        "device": str(device),
+        "hardware": torch.cuda.get_device_name(device) if on_gpu else processor(),
+        "threads": torch.get_num_threads(),
+        "torch": str(torch.__version__),
+        "chunk_length": spec.chunk_length,
+        "runs": runs,
+    }
+    figures = {
+        "path": name,
+        "dtype": str(policy.network.flow.dtype).removeprefix("torch."),
+        **percentiles_ms(durations_s),
+        "chunks_per_s": round(batch * runs / math.fsum(durations_s), 2),
+        "gpu_memory_gib": round(torch.cuda.max_memory_reserved(device) / GIB, 2) if on_gpu else None,
+        "host_memory_gib": round(host_bytes / GIB, 2),
+        "startup_s": round(startup_s, 1),
+    }
+    return conditions, figures, actions
+
+
+def run(settings: Settings) -> Report:
+    with tempfile.TemporaryDirectory(prefix="flower-bench-") as scratch:
+        folder = Path(scratch)
+        with Console(stderr=True).status("Generating weights"):
+            options = _in_new_process(write_checkpoint, folder, settings)
+        eager = options | {"dtype": "float32", "fast": False}
+        _, baseline, expected = _in_new_process(_measure, "eager", folder, eager, settings)
+        conditions, default, actions = _in_new_process(_measure, "default", folder, options, settings)
+    results = [
+        {**row, "speedup": round(baseline["p50_ms"] / row["p50_ms"], 2), "action_error": float(f"{error:.2g}")}
+        for row, error in ((baseline, 0), (default, np.abs(actions - expected).max()))
+    ]
+    return Report(settings.model_dump(exclude={"dtype"}) | conditions, results)

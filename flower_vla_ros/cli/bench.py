@@ -1,0 +1,53 @@
+"""`flower-vla bench`: measures speed and memory on this machine."""
+
+import json
+from dataclasses import asdict
+from importlib import import_module
+from typing import Annotated
+
+from typer import Argument, Option
+
+from flower_vla_ros.cli.options import Device, Dtype, Json
+from flower_vla_ros.errors import FlowerError
+
+
+def command(
+    suite: Annotated[str, Argument(help="What to measure: model, node.")] = "model",
+    size: Annotated[str, Option(help="full, or small for a quick trial.")] = "full",
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    runs: Annotated[int | None, Option(help="Timed calls. By default 200 on a GPU and 10 on a CPU.")] = None,
+    views: Annotated[int, Option(help="Cameras.")] = 2,
+    image_size: Annotated[int, Option(help="Side of the model's images, in pixels.")] = 224,
+    frames: Annotated[int, Option(help="T: frames from each camera.")] = 1,
+    chunk_length: Annotated[int | None, Option(help="Steps in a chunk. By default the published model's.")] = None,
+    action_space: Annotated[str, Option(help="Any but eef_delta times the pretraining variant.")] = "eef_delta",
+    guidance: Annotated[float, Option(help="Classifier-free guidance; 1 is none.")] = 1.0,
+    prefix: Annotated[bool, Option(help="Continue a previous chunk, as real-time chunking does.")] = False,
+    camera_width: Annotated[int, Option(help="Of the incoming frames, in pixels.")] = 640,
+    camera_height: Annotated[int, Option(help="Of the incoming frames, in pixels.")] = 480,
+    jpeg: Annotated[bool, Option(help="For the node: cameras send JPEG.")] = False,
+    batch: Annotated[int, Option(help="Observations in one call.")] = 1,
+    as_json: Json = False,
+) -> None:
+    """Measure speed, memory and start-up time on this machine. Downloads nothing."""
+    arguments = dict(locals())
+
+    from rich.console import Console
+    from rich.table import Table
+
+    from flower_vla_ros.benchmarks import SUITES, Settings
+    from flower_vla_ros.documents import validate
+
+    if suite not in SUITES:
+        raise FlowerError(f"There is no benchmark {suite!r}. Choose one of {', '.join(SUITES)}.")
+    settings = validate(Settings, {name: arguments[name] for name in Settings.model_fields}, "flower-vla bench")
+    report = import_module(f"flower_vla_ros.benchmarks.{suite}").run(settings)
+    if as_json:
+        print(json.dumps({"suite": suite, **asdict(report)}, indent=2))
+        return
+    table = Table(show_header=False)
+    for key in report.results[0]:
+        table.add_row(key, *("-" if row[key] is None else str(row[key]) for row in report.results))
+    conditions = "; ".join(f"{key}: {value}" for key, value in report.conditions.items())
+    Console(markup=False, highlight=False).print(table, conditions)

@@ -1,0 +1,231 @@
+"""The fast path. Without a GPU, a stand-in records and replays operations on fixed buffers, as a CUDA graph does."""
+
+import contextlib
+import json
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from support.checkpoints import plain_spec, write_tiny_checkpoint
+from torch._dynamo.testing import CompileCounter
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from typer.testing import CliRunner
+
+from flower_vla_ros import FlowerError, Observation, load_policy
+from flower_vla_ros.benchmarks import model as benchmark
+from flower_vla_ros.cli import build_app
+from flower_vla_ros.models import devices, graphs
+from flower_vla_ros.models.flower import fast
+from flower_vla_ros.models.flower.policy import ChunkProgram
+from flower_vla_ros.models.flower.vlm import VisionLanguageModel
+from flower_vla_ros.models.packing import PackedLinear, can_pack
+
+CPU = torch.device("cpu")
+KINDS = {
+    "hoisted": ({"guidance": 2}, 0),
+    "with state": ({"variant": "pret", "rms_norm": "variance", "pooled_context": "readout", "positions": "learned"}, 3),
+}
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def folder(request, tmp_path_factory):
+    config, state = KINDS[request.param]
+    return write_tiny_checkpoint(tmp_path_factory.mktemp("fast"), plain_spec(state=state), **config)
+
+
+def actions(policy, seed, batch=1, camera=(24, 40)):
+    """Every input depends on `seed`, the instruction's length and the prefix included."""
+    random = np.random.default_rng(seed)
+    observations = [
+        Observation(
+            {role: random.integers(0, 256, (*camera, 3), np.uint8) for role in policy.spec.cameras},
+            "go " * (1 + seed + row),
+            random.normal(size=3),
+        )
+        for row in range(batch)
+    ]
+    noise, prefix = 0.3 * random.normal(size=(batch, 8, 16)), np.zeros((batch, seed % 4, 7))
+    return np.array([chunk.actions for chunk in policy.predict_batch(observations, noise=noise, prefix=prefix)])
+
+
+class RecordedGraph(TorchDispatchMode):
+    captures = 0
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+        RecordedGraph.captures += 1
+
+    def __torch_dispatch__(self, operation, _, args=(), kwargs=None):
+        self.calls.append((operation, args, kwargs or {}, operation(*args, **kwargs or {})))
+        return self.calls[-1][-1]
+
+    def pool(self):
+        return None
+
+    def replay(self):
+        for operation, args, kwargs, outputs in self.calls:
+            for old, new in zip(tree_leaves(outputs), tree_leaves(operation(*args, **kwargs)), strict=True):
+                if old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+
+@pytest.fixture
+def stand_in_cuda(monkeypatch):
+    stream = types.SimpleNamespace(device=CPU, synchronize=lambda: None)
+    parts = {"Stream": lambda _: stream, "CUDAGraph": RecordedGraph, "graph": lambda graph, **_: graph}
+    for name, part in (parts | dict.fromkeys(("device", "stream", "synchronize"), contextlib.nullcontext)).items():
+        monkeypatch.setattr(torch.cuda, name, part)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
+    monkeypatch.setattr(RecordedGraph, "captures", 0)
+
+
+@pytest.mark.usefixtures("stand_in_cuda")
+def test_one_graph_serves_every_input_from_any_thread(folder):
+    plain, policy = load_policy(folder, device="cpu", fast=False), load_policy(folder, device="cpu")
+    policy.runner = graphs.GraphRunner(policy.program, CPU)
+    with ThreadPoolExecutor(2) as threads:
+        found = list(threads.map(lambda seed: actions(policy, seed), range(4)))
+    assert_allclose(found, [actions(plain, seed) for seed in range(4)], atol=1e-5)
+    assert RecordedGraph.captures == 1
+    for batch in (3, 4):
+        assert_allclose(actions(policy, batch, batch), actions(plain, batch, batch), atol=1e-5)
+    assert RecordedGraph.captures == 2
+
+
+@pytest.mark.usefixtures("stand_in_cuda")
+def test_the_least_recently_used_graph_makes_room():
+    runner = graphs.GraphRunner(lambda inputs, factor: inputs["x"] * factor, CPU)
+    for factor in range(2, 2 + graphs.MAX_GRAPHS):
+        assert [runner({"x": np.ones(1)}, each).item() for each in (1, factor)] == [1, factor]
+    assert RecordedGraph.captures == graphs.MAX_GRAPHS + 1
+    assert runner({"x": np.full(1, 3.0)}, 2).item() == 6
+    assert RecordedGraph.captures == graphs.MAX_GRAPHS + 2
+
+
+def test_the_program_never_touches_the_host(folder):
+    """Meta tensors have no values, so reading one fails; and any tensor made from host data shows as a CPU one."""
+    policy, seen = load_policy(folder, device="cpu", fast=False), set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, _, args=(), kwargs=None):
+            assert "lift_fresh" not in str(operation)
+            seen.update(leaf.device.type for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor))
+            return operation(*args, **kwargs or {})
+
+    program = ChunkProgram(policy.network.to("meta"), policy.entry)
+
+    def run(arrays, size):
+        inputs = {name: torch.from_numpy(array).to("meta") for name, array in arrays.items()}
+        with torch.inference_mode(), Watch():
+            return np.zeros(program(inputs, size).shape)
+
+    run.fixed_shapes, policy.runner = True, run
+    actions(policy, 1, batch=2)
+    assert seen == {"meta"}
+
+
+@pytest.mark.parametrize("folder", ["hoisted"], indirect=True)
+@pytest.mark.usefixtures("stand_in_cuda")
+def test_blocks_compile_whole_and_once_for_any_instruction_or_camera(folder, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: contextlib.nullcontext())
+    policy, counter = load_policy(folder, device="cpu"), CompileCounter()
+    expected = actions(policy, 0)
+    graphs.compile_blocks(policy.network.repeated_blocks(), counter)
+    policy.runner = graphs.GraphRunner(policy.program, CPU)
+    assert_allclose(actions(policy, 0), expected, atol=1e-5)
+    # Two stages of a convolution and a block, the encoder's layer, and one form for both flow blocks.
+    assert counter.frame_count == 6
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(actions, policy, 7, camera=(30, 30)).result()
+    assert (counter.frame_count, RecordedGraph.captures) == (6, 2)
+
+
+@pytest.mark.usefixtures("stand_in_cuda")
+def test_a_failing_compiler_names_the_way_out():
+    def backend(*_):
+        raise OSError("no C compiler")
+
+    block = torch.nn.Sequential(torch.nn.Tanh())
+    compiled = torch.compile(lambda inputs: block(inputs["x"]), backend=backend)
+    with pytest.raises(FlowerError, match=r"(?s)no C compiler.*compile=False"):
+        graphs.GraphRunner(compiled, CPU)({"x": np.ones(1)})
+
+
+@pytest.mark.skipif(not can_pack(CPU, torch.float32), reason="packed weights need an x86 processor")
+def test_packed_weights_change_no_action(folder):
+    policy = load_policy(folder, device="cpu", fast=False)
+    expected = actions(policy, 1, batch=2)
+    fast.accelerate(policy, large=True, compiled=None)
+    assert isinstance(policy.network.flow.blocks[0].ffn.proj, PackedLinear)
+    assert_allclose(actions(policy, 1, batch=2), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("folder", ["hoisted"], indirect=True)
+def test_loading_refuses_a_fast_path_that_differs(folder, monkeypatch):
+    hoist = ChunkProgram.hoist
+
+    def hoist_wrongly(program):
+        hoist(program)
+        program.signals = program.signals.flip(0)
+
+    monkeypatch.setattr(ChunkProgram, "hoist", hoist_wrongly)
+    with pytest.raises(FlowerError, match="fast path differs"):
+        load_policy(folder)
+
+
+def test_loading_refuses_a_blind_model_and_a_compiler_on_the_cpu(folder, monkeypatch):
+    with pytest.raises(FlowerError, match="compile=True needs"):
+        load_policy(folder, device="cpu", compile=True)
+    tokens = VisionLanguageModel.image_tokens
+    monkeypatch.setattr(VisionLanguageModel, "image_tokens", lambda vlm, frames: tokens(vlm, frames * 0))
+    with pytest.raises(FlowerError, match="same actions for two different images"):
+        load_policy(folder)
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [((7, 5), torch.float32), ((8, 6), torch.bfloat16)])
+def test_a_gpu_gets_the_precision_that_it_has(monkeypatch, capability, dtype):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(graphs, "find_spec", lambda _: True)
+    assert devices.choose_dtype(None, torch.device("cuda")) == dtype
+    assert graphs.can_compile(torch.device("cuda")) == (dtype == torch.bfloat16)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-3), ("bfloat16", 0.03)])
+def test_a_gpu_gives_the_cpus_actions(folder, dtype, tolerance):
+    plain = load_policy(folder, device="cpu", fast=False)
+    policy = load_policy(folder, device="cuda", dtype=dtype, compile=graphs.can_compile(torch.device("cuda")))
+    with ThreadPoolExecutor(1) as thread:
+        for seed, batch in ((0, 1), (1, 1), (2, 3), (3, 1)):
+            found = thread.submit(actions, policy, seed, batch).result()
+            assert_allclose(found, actions(plain, seed, batch), atol=tolerance)
+
+
+def bench(*arguments):
+    return CliRunner().invoke(build_app(("bench",)), ["bench", "--size", "small", "--runs", "2", *arguments])
+
+
+def test_bench_reports_both_paths(monkeypatch):
+    assert benchmark._in_new_process(abs, -2) == 2
+    # Each new process would spend seconds on importing torch.
+    monkeypatch.setattr(benchmark, "_in_new_process", lambda function, *arguments: function(*arguments))
+    options = ["--action-space", "bimanual_nav", "--views", "3", "--frames", "2", "--prefix", "--batch", "2"]
+    report = json.loads(bench("--json", "--image-size", "32", "--camera-width", "48", *options).stdout)
+    eager, default = report["results"]
+    assert (eager["path"], eager["dtype"], default["path"]) == ("eager", "float32", "default")
+    assert 0 < default["p50_ms"] <= default["p99_ms"]
+    assert default["action_error"] < 2e-3
+    assert (report["conditions"]["views"], report["conditions"]["chunk_length"]) == (3, 20)
+    assert "startup_s" in bench("--image-size", "32", "--guidance", "2").stdout
+
+
+@pytest.mark.parametrize(("arguments", "message"), [(["modle"], "Choose one of model"), (["--views", "0"], "views")])
+def test_bench_refuses_bad_options(arguments, message):
+    error = bench(*arguments).exception
+    assert isinstance(error, FlowerError)
+    assert message in str(error)

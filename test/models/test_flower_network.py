@@ -1,0 +1,100 @@
+"""What fine-tuning needs of the network."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from support.checkpoints import generated_network, tiny_config
+from torch.testing import assert_close
+
+from flower_vla_ros.models.flower.config import NO_DROPOUT, Dropouts, small_config
+from flower_vla_ros.models.flower.flow import Conditions
+from flower_vla_ros.models.flower.network import FlowerNetwork, sample_times
+
+
+@pytest.fixture
+def batch():
+    torch.manual_seed(0)
+    observed = torch.randint(256, (3, 2, 32, 32, 3)).byte(), torch.randint(20, (3, 6)), torch.ones(3, 6)
+    valid = (torch.arange(16) < torch.tensor([[7], [14], [6]])).float()
+    spaces = ("eef_delta", "bimanual_nav", "joint_single")
+    return observed, Conditions(spaces, torch.tensor([5.0, 50, 10]), valid, torch.randn(3, 14)), torch.rand(3, 8, 16)
+
+
+def network_with(**changes):
+    return generated_network(tiny_config(20, state_widths={"eef_delta": 8, "bimanual_nav": 14}, **changes))
+
+
+@pytest.mark.parametrize("changes", [{}, {"pooled_context": "mean"}, {"pooled_context": "readout", "variant": "pret"}])
+def test_several_noise_draws_equal_a_repeated_batch(batch, changes):
+    (observed, conditions, target), network = batch, network_with(**changes)
+    times, noise = torch.rand(3, 2), torch.randn(6, 8, 16)
+    repeated = network.vlm(*(part.repeat_interleave(2, 0) for part in observed))
+    expected = network.loss(
+        repeated, conditions.each_repeated(2), target.repeat_interleave(2, 0), times.flatten(), noise
+    )
+    assert_close(network.loss(network.vlm(*observed), conditions, target, times, noise), expected)
+
+
+def test_invalid_columns_and_steps_carry_no_loss(batch):
+    (observed, conditions, target), network = batch, network_with()
+    steps, times, noise = (torch.arange(8) < 5).float().expand(3, -1), torch.rand(3), torch.randn(3, 8, 16)
+    spoiled = target + 9 * (1 - conditions.valid[:, None] * steps[..., None])
+    encoded = network.vlm(*observed)
+    expected = network.loss(encoded, conditions, target[:, :5], times, noise[:, :5])
+    assert_close(network.loss(encoded, conditions, spoiled, times, noise, steps), expected)
+
+
+def test_checkpointing_changes_no_gradient_and_every_weight_gets_one(batch):
+    (observed, conditions, target), network = batch, network_with(dropout=Dropouts(tower_path=0)).train()
+    gradients = []
+    for enabled in (False, True):
+        torch.manual_seed(1)
+        network.set_gradient_checkpointing(enabled)
+        loss = network.loss(network.vlm(*observed), conditions, target, torch.rand(3))
+        gradients.append(torch.autograd.grad(loss, list(network.parameters())))
+    assert_close(*gradients)
+
+
+@pytest.mark.parametrize("name", Dropouts.model_fields)
+def test_each_dropout_acts_in_training_only(batch, name):
+    observed, conditions, target = batch
+    network, plain = network_with(dropout=NO_DROPOUT.model_copy(update={name: 0.9})), network_with()
+
+    def actions(model):
+        return model.sample(model.vlm(*observed), conditions, target)
+
+    assert torch.equal(actions(network), actions(plain))
+    assert not torch.equal(actions(network.train()), actions(plain))
+
+
+def test_text_dropout_and_guidance_blank_the_same_rows(batch):
+    network = network_with(dropout=NO_DROPOUT.model_copy(update={"text": 0.9999}))
+    encoded = network.vlm(*batch[0])
+    assert (encoded.images, encoded.text_start) == (slice(0, 10), 11)
+    assert torch.equal(network.train().vlm(*batch[0]).features, encoded.and_without_text(None).features[3:])
+
+
+def test_only_an_action_space_with_an_encoder_reads_the_state(batch):
+    (observed, conditions, noise), network = batch, network_with()
+    encoded = network.vlm(*observed)
+    change = network.sample(encoded, conditions, noise) - network.sample(
+        encoded, replace(conditions, state=None), noise
+    )
+    assert change.flatten(1).any(1).tolist() == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("sampler", "mean", "spread"), [("uniform", 0.5, 0.289), ("ln", 0.5, 0.208), ("pi_zero", 0.6, 0.262)]
+)
+def test_time_samplers_have_their_distributions(sampler, mean, spread):
+    torch.manual_seed(0)
+    times = sample_times(sampler, 20000)
+    assert (times.mean(), times.std()) == pytest.approx((mean, spread), abs=0.01)
+    assert 0 <= times.min() <= times.max() < 1
+
+
+def test_the_small_size_has_about_a_million_parameters():
+    config = small_config(40)
+    assert config.tower.grid_side(64) == 4
+    assert 0.9e6 < sum(parameter.numel() for parameter in FlowerNetwork(config).parameters()) < 1.3e6
