@@ -18,7 +18,7 @@ joints:  # Only measured.
   fr3_joint7: *joint
 grippers:
   # Half the opening width. The hand aborts a goal beyond its homed width, and is busy for a second with each goal.
-  fr3_finger_joint1: {open: 0.039, closed: 0, hysteresis: 0.4, min_dwell_s: 1.0}
+  fr3_finger_joint1: {open: 0.039, closed: 0, binary: true, hysteresis: 0.2, min_dwell_s: 1.0}
 end_effector:
   # Check: CRISP's pose_broadcaster and its controller must have the same end_effector_frame, or the arm jumps.
   frame: base

@@ -18,7 +18,7 @@ joints:  # Check: a Panda has other names and ranges.
   fr3_joint7: {unit: rad, min: -3.01, max: 3.01, max_velocity: 1.0}
 grippers:
   # Half the opening width. The hand aborts a goal beyond its homed width, and is busy for a second with each goal.
-  fr3_finger_joint1: {open: 0.039, closed: 0, hysteresis: 0.4, min_dwell_s: 1.0}
+  fr3_finger_joint1: {open: 0.039, closed: 0, binary: true, hysteresis: 0.2, min_dwell_s: 1.0}
 
 actions:
   joint_single: &all

@@ -59,7 +59,7 @@ class GripperLimiter:
     """Works in openings, from 0 closed to 1 open."""
 
     def __init__(self, gripper: Gripper, command: float, *, binary: bool, by_goals: bool) -> None:
-        self._gripper, self._binary, self._by_goals = gripper, binary, by_goals
+        self._gripper, self._binary, self._by_goals = gripper, binary or gripper.binary, by_goals
         self._opening = self._target = clip(gripper.opening(command), 0, 1)
         self._unchanged_s = math.inf
 

@@ -88,6 +88,7 @@ class Gripper(Frozen):
     closed: float
     state: Stroke | None = None
     mimics: tuple[str, ...] = ()
+    binary: bool = False
     stroke_s: float = Field(0.2, ge=0)
     hysteresis: float = Field(0.1, ge=0, lt=0.5)
     min_dwell_s: float = Field(0, ge=0)

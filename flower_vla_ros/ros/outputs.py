@@ -2,12 +2,12 @@
 
 import math
 import time
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
+from action_msgs.msg import GoalStatus
 from builtin_interfaces.msg import Duration
 from pydantic import TypeAdapter
-from rcl_interfaces.srv import GetParameters
 from rclpy.action import ActionClient
 from rclpy.node import Node
 from sensor_msgs.msg import JointState
@@ -16,10 +16,13 @@ from trajectory_msgs.msg import JointTrajectoryPoint
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.robots.profile import CARTESIAN, Profile
 from flower_vla_ros.robots.streams import GOAL_TYPES, VELOCITIES, Output, Values
+from flower_vla_ros.ros.controller_settings import ControllerSettings
 from flower_vla_ros.ros.subscriptions import interface
 
 _QUEUE_DEPTH = 1
-_ANSWER_TIMEOUT_S = 1.0
+_ANSWER_TIMEOUT_S = 3.0
+_REJECTED_PAUSE_S = 1.0
+_ARRIVED_SHARE = 0.05
 
 
 def _assign(message: Any, field: str, value: Any) -> None:
@@ -38,11 +41,7 @@ class CommandTopic:
         self._horizon = Duration(nanosec=round((output.horizon_s or profile.period_s) * 1e9))
         self._check_fields()
         self._publisher = None if dry_run else node.create_publisher(self._type, output.topic, _QUEUE_DEPTH)
-
-        # A forward controller takes values by place alone, so its order is asked for.
-        self._order_client = self._order = None
-        if output.type == "Float64MultiArray":
-            self._order_client = node.create_client(GetParameters, f"{self.topic.rpartition('/')[0]}/get_parameters")
+        self._settings = ControllerSettings(node, profile, output, self.topic)
 
     def send(self, command: Values) -> None:
         if self._publisher:
@@ -50,18 +49,10 @@ class CommandTopic:
 
     def controller_order(self) -> list[str] | None:
         """The controller's `joints` parameter, once it has answered."""
-        if self._order_client and self._order is None and self._order_client.service_is_ready():
-            self._order = self._order_client.call_async(GetParameters.Request(names=["joints"]))
-        values = self._order.result().values if self._order and self._order.done() else None
-        return list(values[0].string_array_value) or None if values else None
+        return (self._settings.values or {}).get("joints")
 
     def problem(self) -> str | None:
-        ours, theirs = self.output.wire_names, self.controller_order()
-        if self._order and not self._order.done():
-            return f"The controller behind {self.topic} has not yet told its joint order. Check that it runs."
-        if theirs and theirs != ours:
-            return f"The controller behind {self.topic} orders its joints {theirs}, the profile {ours}. Correct one."
-        return None
+        return self._settings.problem()
 
     def _message(self, command: Values) -> Any:
         output, message = self.output, self._type()
@@ -105,33 +96,51 @@ class CommandTopic:
 class GripperGoals:
     """Sends a goal when the command changes and the last has been answered. Results are never awaited."""
 
-    def __init__(self, node: Node, output: Output, *, dry_run: bool) -> None:
+    def __init__(self, node: Node, profile: Profile, output: Output, *, dry_run: bool) -> None:
         self.output, self._node, self._type = output, node, interface(output.ros_type)
         self.topic: str = node.resolve_topic_name(output.topic)
+        self._gripper = profile.grippers[output.joints[0]]
         self._client = None if dry_run else ActionClient(node, self._type, output.topic)
-        self._sent: float | None = None
-        self._sent_s = -math.inf
-        self._answer: Any = None
+        self._accepted: float | None = None
+        self._found: float | None = None
+        self._quiet_until_s = -math.inf
 
     def send(self, command: Values) -> None:
         position = command[self.output.joints[0]]
-        accepted = self._answer and self._answer.done() and self._answer.result().accepted
-        waiting = not accepted and time.monotonic() - self._sent_s < _ANSWER_TIMEOUT_S
-        if self._client is None or waiting or (accepted and position == self._sent):
+        if self._client is None or time.monotonic() < self._quiet_until_s or self._is_there(position):
             return
-        if self._answer and not accepted:
-            self._node.get_logger().warning(f"{self.topic} did not accept its goal; sending again.")
         goal = self._type.Goal()
         if self.output.type == "GripperCommand":
             goal.command.position, goal.command.max_effort = position, self.output.max_effort
         else:
             goal.command.name, goal.command.position = self.output.wire_names, [position]
             goal.command.effort = [self.output.max_effort]
-        self._sent, self._sent_s, self._answer = position, time.monotonic(), self._client.send_goal_async(goal)
+        self._accepted, self._found, self._quiet_until_s = None, None, time.monotonic() + _ANSWER_TIMEOUT_S
+        self._client.send_goal_async(goal).add_done_callback(partial(self._on_answer, position))
 
-    def forget(self) -> None:
-        """Something else may move the gripper during a stop, so the next command is sent even if it is the same."""
-        self._sent = None
+    def forget(self, measured: Values) -> None:
+        """Something else may move the gripper during a stop, so only where it is now counts."""
+        self._accepted, self._found = None, measured[self.output.joints[0]]
+
+    def _is_there(self, position: float) -> bool:
+        # A Franka hand grasps at any goal narrower than it is, by however little. A closing goal gives the force.
+        if self._found is not None and position != self._gripper.closed:
+            return abs(self._gripper.opening(position) - self._gripper.opening(self._found)) < _ARRIVED_SHARE
+        return position == self._accepted
+
+    def _on_answer(self, position: float, answer: Any) -> None:
+        if answer.result().accepted:
+            self._accepted, self._quiet_until_s = position, -math.inf
+            answer.result().get_result_async().add_done_callback(partial(self._on_result, position))
+        else:
+            self._quiet_until_s = time.monotonic() + _REJECTED_PAUSE_S
+            self._node.get_logger().warning(f"{self.topic} rejected the goal {position:g}. Check its controller.")
+
+    def _on_result(self, position: float, result: Any) -> None:
+        if result.result().status == GoalStatus.STATUS_ABORTED:
+            self._node.get_logger().warning(
+                f"{self.topic} aborted the goal {position:g}. Check that it is in range, and that a grasp may stall."
+            )
 
     def problem(self) -> str | None:
         if self._client and not self._client.server_is_ready():
@@ -144,10 +153,8 @@ class CommandOutputs:
 
     def __init__(self, node: Node, profile: Profile, outputs: tuple[Output, ...], *, dry_run: bool) -> None:
         self._node, self._dry_run = node, dry_run
-        self.senders = [
-            GripperGoals(node, output, dry_run=dry_run)
-            if output.type in GOAL_TYPES
-            else CommandTopic(node, profile, output, dry_run=dry_run)
+        self.senders: list[GripperGoals | CommandTopic] = [
+            (GripperGoals if output.type in GOAL_TYPES else CommandTopic)(node, profile, output, dry_run=dry_run)
             for output in outputs
         ]
         self._mirror = node.create_publisher(JointState, "~/dry_run" if dry_run else "~/commands", 10)
@@ -166,10 +173,10 @@ class CommandOutputs:
             shown = ", ".join(f"{name} {value:.3f}" for name, value in command.items())
             self._node.get_logger().info(f"Would send: {shown}", throttle_duration_sec=1)
 
-    def forget_goals(self) -> None:
+    def forget_goals(self, measured: Values) -> None:
         for sender in self.senders:
             if isinstance(sender, GripperGoals):
-                sender.forget()
+                sender.forget(measured)
 
     def problem(self) -> str | None:
         return next(filter(None, [sender.problem() for sender in self.senders]), None)
