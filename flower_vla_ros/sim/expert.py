@@ -54,7 +54,8 @@ class Expert:
     def move(self, state: State) -> Move:
         tool = self._kinematics.pose(state.joints[self._arm])
         cube, finger = self._in_base(state.cube, state.base), state.joints[-1]
-        base, holding = np.zeros(2), _held(cube - tool.position, finger)
+        base: Floats = np.zeros(2)
+        holding = _held(cube - tool.position, finger)
         if holding:
             goal, close = np.append(tool.position[:2], self._resting + _CARRY_M), True
         else:

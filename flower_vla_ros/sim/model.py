@@ -27,7 +27,10 @@ def build_model(task: Task) -> mujoco.MjModel:
     spec.option.tolerance = 1e-6
     _add_robot(spec, task)
     _add_scene(spec, task)
-    return spec.compile()
+    model = spec.compile()
+    # Damping on the joint stays implicit, and so stable, while its servo is at the effort limit.
+    model.dof_damping[model.jnt_dofadr[model.actuator_trnid[:, 0]]] = model.actuator_gainprm[:, 0] * SERVO_LAG_S
+    return model
 
 
 def _add_robot(spec: mujoco.MjSpec, task: Task) -> None:
@@ -69,8 +72,6 @@ def _add_servo(spec: mujoco.MjSpec, joint: str, stiffness: float) -> None:
     )
     servo.gainprm[0] = stiffness
     servo.biasprm[1] = -stiffness
-    # Damping on the joint stays implicit, and so stable, while the servo is at its effort limit.
-    spec.joint(joint).damping[0] = stiffness * SERVO_LAG_S
 
 
 def _add_scene(spec: mujoco.MjSpec, task: Task) -> None:

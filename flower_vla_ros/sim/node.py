@@ -73,7 +73,7 @@ class SimNode(Node):
             self.declare_parameter(name, value, ParameterDescriptor(description=description, integer_range=[natural]))
         self._advertise()
         self._listen()
-        self._policy_reset = self.create_client(Trigger, "flower_vla/reset")
+        self._policy_reset: Any = self.create_client(Trigger, "flower_vla/reset")
         self._due_ns: dict[str, float] = {}
         self._stepped_ns = time.monotonic_ns()
         self.reset()

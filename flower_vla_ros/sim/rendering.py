@@ -18,6 +18,7 @@ from flower_vla_ros.sim.scenes import CAMERA_ASPECT, CAMERA_FOV_RAD, Layout
 
 MAX_SIDE = 2048
 _FOV_RAD = {**CAMERA_FOV_RAD, "overview": 0.95}
+_PLANE = int(mujoco.mjtGeom.mjGEOM_PLANE)
 _LIBRARIES = {"egl": "EGL", "osmesa": "OSMesa"}
 
 
@@ -50,7 +51,7 @@ class Renderer:
             raise FlowerError(f"The simulator can't render {width}x{height} pixels. Choose sides of 1 to {MAX_SIDE}.")
         _gl_context()
         self._model, self._data = model, mujoco.MjData(model)
-        self._size = width, height
+        self._size, self._fine = (width, height), fine
         # A camera's frame that was scaled down has smooth edges, so a small one is drawn larger and scaled down too.
         self._drawn_size = (2 * width, 2 * height) if max(width, height) < 128 else self._size
         model.vis.global_.offwidth, model.vis.global_.offheight = self._drawn_size
@@ -81,6 +82,9 @@ class Renderer:
         mujoco.mjv_updateScene(
             self._model, data, self._options, None, self._camera, mujoco.mjtCatBit.mjCAT_ALL, self._scene
         )
+        if self._fine:
+            # A floor that casts a shadow speckles itself with it, and decoration casts none.
+            next(shape for shape in self._scene.geoms if shape.type == _PLANE).category = mujoco.mjtCatBit.mjCAT_DECOR
         for eye in self._scene.camera:
             eye.frustum_near, eye.frustum_far = 0.02, 60.0
             eye.frustum_width = eye.frustum_near * math.tan(_FOV_RAD[camera] / 2)

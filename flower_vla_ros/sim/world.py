@@ -44,7 +44,8 @@ class World:
         self._fingers = {model.body(f"{arm.prefix}{side}_finger").id for side in ("left", "right")}
         described = parse_joints(robot.urdf.read_bytes(), robot.urdf)
         speed = np.array([described[name].velocity for name in robot.joints])
-        self.drives = Drives(robot, *model.jnt_range[ids].T, speed)
+        low, high = model.jnt_range[ids].T
+        self.drives = Drives(robot, low, high, speed)
         self._renderers: dict[tuple[int, int, bool], Renderer] = {}
         self.time_ns = 0
         """Keeps rising through resets."""
