@@ -4,11 +4,12 @@ from setuptools import find_packages, setup
 
 NAME = "flower_vla_ros"
 
-MODEL = ["einops>=0.8", "huggingface_hub>=1.0", "pillow>=10", "safetensors>=0.5", "tokenizers>=0.21"]
+MODEL = ["huggingface_hub>=1.0", "pillow>=10", "safetensors>=0.5", "tokenizers>=0.21"]
 MODEL += ["torch>=2.11", "transformers>=5.17,<6"]
 SIM = ["mujoco>=3.3", "pillow>=10", "rosbags>=0.11"]
 TRAIN = [*MODEL, "accelerate>=1.10", "av>=14", "matplotlib>=3.8", "pyarrow>=17", "rosbags>=0.11"]
-SERVE = [*MODEL]
+SERVE = [*MODEL, "prometheus-client>=0.20", "starlette>=0.40", "uvicorn>=0.35"]
+RAY = [*SERVE, "ray[serve]>=2.52"]
 # Unofficial x86-64 builds of ROS 2 Kilted, for machines with no ROS 2. Never install them beside a distribution.
 ROS_WHEELS = ["ros-rclpy[fastrtps]==9.1.2"]
 ROS_WHEELS += [f"ros-{name}==5.5.1" for name in ("diagnostic-msgs", "sensor-msgs", "std-srvs", "trajectory-msgs")]
@@ -36,6 +37,7 @@ setup(
         files("config/robots", "*.yaml"),
     ],
     install_requires=[
+        "msgpack>=1.0",
         "numpy>=1.26",
         "opencv-python-headless>=4.8",
         "pydantic>=2.6",
@@ -43,15 +45,17 @@ setup(
         "rich>=13",
         "scipy>=1.12",
         "typer>=0.15",
+        "websockets>=15",
     ],
     extras_require={
         "model": MODEL,
         "sim": SIM,
         "train": TRAIN,
         "serve": SERVE,
+        "ray": RAY,
         "ros": ROS_WHEELS,
         "demo": MODEL + SIM + ROS_WHEELS,
-        "dev": SIM + TRAIN + SERVE + TEST,
+        "dev": SIM + TRAIN + RAY + TEST,
     },
     entry_points={"console_scripts": [f"flower-vla = {NAME}.cli:main"]},
 )

@@ -7,6 +7,10 @@ from flower_vla_ros.models.sources import locate
 from flower_vla_ros.policy import Policy
 
 
+def is_remote(checkpoint: str | os.PathLike[str]) -> bool:
+    return os.fspath(checkpoint).lower().startswith(("ws://", "wss://"))
+
+
 def load_policy(
     checkpoint: str | os.PathLike[str],
     *,
@@ -19,15 +23,20 @@ def load_policy(
     prompt: str | None = None,
     **options: Any,
 ) -> Policy:
-    """The policy in a folder, a file or a hub repository, or `demo` for the bundled one.
+    """The policy in a folder, a file or a hub repository, on a `ws://` server, or `demo` for the bundled one.
 
     `device` and `dtype` default to the fastest that the machine has. `stats` names one of several sets of action
     statistics, or a file of them. `preset` says which published checkpoint this is a copy or a fine-tune of;
     `action_space`, `frequency` and `prompt`, a template with `{instruction}`, override it. docs/models.md lists the
-    other `options`.
+    other `options`, and docs/serving.md those of a server's client.
     """
     named = {"stats": stats, "preset": preset, "action_space": action_space, "frequency": frequency, "prompt": prompt}
     settings = {name: value for name, value in (named | options).items() if value is not None}
+    if is_remote(checkpoint):
+        from flower_vla_ros.serving.client import connect
+
+        placing = {name: value for name, value in (("device", device), ("dtype", dtype)) if value not in (None, "auto")}
+        return connect(os.fspath(checkpoint), settings | placing)
     source = locate(checkpoint)
 
     from flower_vla_ros.models.flower.load import load_flower

@@ -7,16 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-LANCZOS_RADIUS = 3
+from flower_vla_ros.models.resampling import filter_weights, lanczos
 
 
 def lanczos_weights(inputs: int, outputs: int, device: torch.device) -> Tensor:
     """TensorFlow's antialiased Lanczos-3 along one axis, as an [outputs, inputs] matrix."""
-    scale = inputs / outputs
-    centres = (torch.arange(outputs, device=device) + 0.5) * scale
-    distance = (torch.arange(inputs, device=device) + 0.5 - centres[:, None]) / max(scale, 1)
-    weights = distance.sinc() * (distance / LANCZOS_RADIUS).sinc() * (distance.abs() < LANCZOS_RADIUS)
-    return weights / weights.sum(1, keepdim=True)
+    sources, targets = (torch.arange(count, device=device) for count in (inputs, outputs))
+    return filter_weights(sources, targets, lambda distance: lanczos(distance, torch.sinc))
 
 
 def resize(frames: Tensor, size: int, method: Literal["bilinear", "bicubic", "lanczos"]) -> Tensor:

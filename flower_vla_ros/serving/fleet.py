@@ -1,0 +1,137 @@
+"""Hosts the application on Ray Serve, which places, watches and replaces its replicas."""
+
+import os
+import secrets
+import site
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.serving.app import build_app
+from flower_vla_ros.serving.hosting import load
+from flower_vla_ros.serving.server import bind
+from flower_vla_ros.serving.settings import Settings
+
+APPLICATION = "flower_vla"
+_SPARE_REQUESTS = 16
+"""Ray counts a websocket as a request. These leave room for health checks, and for a quick refusal."""
+
+
+class Replica:
+    def __init__(self, settings: Settings) -> None:
+        self._app = build_app(load(settings), settings)
+
+    def __serve_build_asgi_app__(self) -> Any:
+        return self._app
+
+
+@contextmanager
+def fleet(settings: Settings, replicas: int, address: str | None = None, gpus: float | None = None) -> Iterator[str]:
+    """Gives the URL once every replica answers. Without a cluster's `address`, Ray runs on this machine's loopback."""
+    with ExitStack() as stack:
+        with bind(settings) as listener:
+            port = listener.getsockname()[1]
+        settings = _with_absolute_paths(settings)
+        stack.enter_context(_environment({"RAY_USAGE_STATS_ENABLED": "0"}))
+        if address:
+            _join(address, stack)
+        else:
+            _start(replicas, stack)
+
+        import ray
+        from ray import serve
+
+        resources = ray.cluster_resources()
+        if gpus is None:
+            gpus = 1 if resources.get("GPU") and settings.load_options.get("device") != "cpu" else 0
+        if not address and gpus * replicas > resources.get("GPU", 0):
+            raise FlowerError(
+                f"{replicas} replicas need {gpus * replicas:g} GPUs, and this machine has {resources.get('GPU', 0):g}. "
+                "Lower --replicas or --gpus-per-replica."
+            )
+        tls = {"ssl_certfile": settings.tls_cert, "ssl_keyfile": settings.tls_key or settings.tls_cert}
+        http = {name: str(path) for name, path in tls.items() if path} | {"host": settings.host, "port": port}
+        serve.start(http_options=http, logging_config={"enable_access_log": False})
+        stack.callback((lambda: serve.delete(APPLICATION)) if address else serve.shutdown)
+        deployment = serve.deployment(
+            serve.ingress()(Replica),
+            num_replicas=replicas,
+            max_ongoing_requests=settings.max_connections + _SPARE_REQUESTS,
+            max_queued_requests=_SPARE_REQUESTS + settings.max_connections,
+            max_constructor_retry_count=1,
+            graceful_shutdown_wait_loop_s=0.2,
+            graceful_shutdown_timeout_s=2,
+            health_check_period_s=2,
+            # Ray gives torch as many threads as a replica has CPUs.
+            ray_actor_options={"num_gpus": gpus, "num_cpus": 1 if address else int(resources["CPU"]) // replicas},
+        )
+        try:
+            serve.run(deployment.bind(settings), name=APPLICATION)
+        except RuntimeError as error:
+            cause = str(error).strip().rpartition("\n")[2].removeprefix("flower_vla_ros.errors.FlowerError: ")
+            raise FlowerError(f"A replica could not start: {cause}") from None
+        yield settings.url(port)
+
+
+def _with_absolute_paths(settings: Settings) -> Settings:
+    """Replicas and proxies have another working directory."""
+    tls = {name: path.absolute() for name in ("tls_cert", "tls_key") if (path := getattr(settings, name))}
+    local = settings.checkpoint != "demo" and (path := Path(settings.checkpoint).expanduser()).exists()
+    return settings.model_copy(update=tls | ({"checkpoint": str(path.absolute())} if local else {}))
+
+
+def _join(address: str, stack: ExitStack) -> None:
+    import ray
+
+    if address == "local":
+        raise FlowerError("--ray-address is 'local'. Leave it out to start Ray on this machine.")
+    try:
+        ray.init(address)
+    except (ConnectionError, ValueError) as error:
+        raise FlowerError(f"Cannot join the Ray cluster at {address}: {error}") from None
+    stack.callback(ray.shutdown)
+
+
+def _start(replicas: int, stack: ExitStack) -> None:
+    private = {
+        # Despite its name, this is what keeps Ray's own ports on loopback on Linux too. Ray reads it on import.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        # Whoever reaches those ports can run code.
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    }
+    stack.enter_context(_environment(private))
+    import ray
+
+    if ray._private.ray_constants.ENABLE_RAY_CLUSTER:
+        raise FlowerError("Ray was imported too early to be kept on loopback. Start the fleet before importing it.")
+    # Even with usage statistics off, Ray asks three clouds' metadata services where it runs, unless it finds this
+    # file in its home. Its processes get a home that has one, and the replicas get the user's back.
+    home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="flower-vla-ray-")))
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    replica_environment = {"env_vars": {"HOME": str(Path.home())}}
+    with _environment({"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}):
+        ray.init(
+            "local",
+            num_cpus=max(len(os.sched_getaffinity(0)), replicas),
+            object_store_memory=256 << 20,
+            include_dashboard=False,
+            runtime_env=replica_environment,
+            _node_ip_address="127.0.0.1",
+        )
+    stack.callback(ray.shutdown)
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)

@@ -1,0 +1,74 @@
+"""Loads a policy for serving, warms it up, and finds out what it does to frames."""
+
+from dataclasses import dataclass
+from typing import get_args
+
+import numpy as np
+
+from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.loading import is_remote, load_policy
+from flower_vla_ros.models.resampling import Filter, stretch
+from flower_vla_ros.policy import Image, Observation, Policy, PolicySpec
+from flower_vla_ros.serving.batching import predict_all
+from flower_vla_ros.serving.protocol import Query
+from flower_vla_ros.serving.settings import Settings
+
+
+@dataclass(frozen=True)
+class Hosted:
+    policy: Policy
+    resize: Filter | None
+    turns_frames: bool
+    batch_sizes: tuple[int, ...] = (1,)
+    """Those to warm up."""
+
+    def warm_up(self) -> None:
+        side = self.policy.spec.image_size
+        query = example_query(self.policy.spec, np.zeros((side, side, 3), np.uint8))
+        for size in self.batch_sizes:
+            predict_all(self.policy, [query] * size)
+
+
+def example_query(spec: PolicySpec, frame: Image) -> Query:
+    return Query(Observation(dict.fromkeys(spec.cameras, frame), "", np.zeros(len(spec.state)) if spec.state else None))
+
+
+def host(policy: Policy, batch_sizes: tuple[int, ...] = (1,)) -> Hosted:
+    side = policy.spec.image_size
+    top_lit = np.zeros((side, side, 3), np.uint8)
+    top_lit[: side // 2] = 255
+    view = policy.model_view(top_lit)
+    return Hosted(policy, _plain_resize(policy), bool(view[-1].mean() > view[0].mean()), batch_sizes)
+
+
+def load(settings: Settings) -> Hosted:
+    if is_remote(settings.checkpoint):
+        raise FlowerError("--checkpoint is another server. Pass a folder, a file, a hub id or demo.")
+    from flower_vla_ros.models.devices import choose_device
+
+    # A GPU compiles and captures each power of two on first use, which would stall every robot.
+    on_gpu = choose_device(settings.load_options.get("device")).type == "cuda"
+    policy = load_policy(settings.checkpoint, **settings.load_options)
+    return host(policy, powers_of_two(settings.max_batch if on_gpu else 1))
+
+
+def powers_of_two(limit: int) -> tuple[int, ...]:
+    """Those below `limit`, and then `limit`."""
+    return (*(1 << power for power in range((limit - 1).bit_length())), limit)
+
+
+def _plain_resize(policy: Policy) -> Filter | None:
+    """The filter that frames may go through beforehand without changing what the network sees, if there is one."""
+    side = policy.spec.image_size
+    frame = np.random.default_rng(0).integers(0, 256, (side * 2 + 1, side * 3 + 1, 3), np.uint8)
+    view = policy.model_view(frame).astype(int)
+    for method in get_args(Filter):
+        early = policy.model_view(stretch(frame, side, method))
+        if early.shape == view.shape and abs(early - view).max() <= 1:
+            try:
+                predict_all(policy, [example_query(policy.spec, frame)])
+            except FlowerError:
+                # A checkpoint that does not state its image size takes it from the frames, and refuses this one.
+                return None
+            return method
+    return None
