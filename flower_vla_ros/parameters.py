@@ -9,7 +9,7 @@ from pydantic import ConfigDict, Field
 from flower_vla_ros.control.scheduler import Schedule
 from flower_vla_ros.documents import read_yaml, validate
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.policy import MAX_INSTRUCTION_CHARACTERS, Policy
+from flower_vla_ros.policy import MAX_INSTRUCTION_CHARACTERS
 
 NODE_NAME = "flower_vla"
 DEMO_NAMESPACE = "flower_demo"
@@ -28,6 +28,10 @@ class Parameters(Schedule):
     instruction: str = Field("", max_length=MAX_INSTRUCTION_CHARACTERS, description="Until one comes on ~/instruction.")
     device: str = Field("", description="cuda, cuda:1 or cpu. By default a GPU, if there is one.")
     dtype: str = Field("", description="float32 or bfloat16. By default the fastest that the device has.")
+    token_file: str = Field("", description="Holds a server's token. By default FLOWER_VLA_TOKEN does.")
+    ca_file: str = Field("", description="The PEM certificate that vouches for a wss:// server.")
+    spec_file: str = Field("", description="Describes the policy on a stock openpi server.")
+    deadline_s: float = Field(0.0, ge=0, description="For each answer from a server; 0 takes the default of 2 s.")
     autostart: bool = Field(False, description="Start once, as soon as every input is there.")
     dry_run: bool = Field(False, description="Hold no command publisher, and show commands on ~/dry_run.")
     sim: Literal["", "mujoco"] = Field("", description="The simulator to start beside the node.")
@@ -36,22 +40,14 @@ class Parameters(Schedule):
         "", pattern=r"^/?([A-Za-z_][A-Za-z0-9_]*/?)*$", description="Of the node, and of relative topics."
     )
 
-    def load(self) -> Policy | None:
-        """The checkpoint's policy; None without one."""
-        if not self.checkpoint:
-            return None
-        from flower_vla_ros.loading import load_policy
-
-        options = self.model_dump(include={"preset", "stats", "action_space", "device", "dtype"})
-        return load_policy(self.checkpoint, **{name: value for name, value in options.items() if value})
-
 
 def resolve(given: Mapping[str, Any]) -> Parameters:
     """With no robot, the bundled policy drives the bundled simulator, where it can't disturb a real one."""
     parameters = validate(Parameters, given, "parameters")
     if parameters.robot:
         return parameters
-    demo = {"robot": "sim_bimanual", "checkpoint": "demo", "sim": "mujoco", "namespace": DEMO_NAMESPACE}
+    robot = "sim_arm" if parameters.action_space in ("joint_single", "eef_delta") else "sim_bimanual"
+    demo = {"robot": robot, "checkpoint": "demo", "sim": "mujoco", "namespace": DEMO_NAMESPACE}
     chosen = {name: value for name, value in given.items() if value != ""}
     return validate(Parameters, {"autostart": True, **demo, **chosen}, "parameters")
 

@@ -2,8 +2,11 @@
 
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,11 +14,13 @@ import numpy as np
 from pydantic import Field
 
 from flower_vla_ros.documents import Frozen
+from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import MAX_IMAGE_SIDE
 
 SUITES = (
     "model",
     "node",
+    "server",
 )
 
 
@@ -37,6 +42,7 @@ class Settings(Frozen):
     camera_height: int = Field(480, ge=1, le=MAX_IMAGE_SIDE)
     jpeg: bool = False
     batch: int = Field(1, ge=1, le=256)
+    clients: int = Field(16, ge=1, le=256)
 
 
 @dataclass(frozen=True)
@@ -56,3 +62,12 @@ def processor() -> str:
     lines = info.read_text().splitlines() if info.exists() else []
     name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
     return f"{name}, {os.cpu_count()} cores"
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """So that each path's start-up time includes its imports, and its peak memory is its own."""
+    with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
+        try:
+            return pool.submit(function, *arguments).result()
+        except BrokenProcessPool:
+            raise FlowerError("The benchmark's process was killed. The full size needs 6 GiB of free memory.") from None

@@ -5,10 +5,6 @@ import resource
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +12,12 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from flower_vla_ros.benchmarks import Report, Settings, percentiles_ms, processor
-from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.benchmarks import Report, Settings, in_new_process, percentiles_ms, processor
 from flower_vla_ros.loading import load_policy
 from flower_vla_ros.policy import Observation
 
 DEFAULT_RUNS = {"cpu": 10, "cuda": 200}
 GIB = 1 << 30
-
-
-def _in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    """So that each path's start-up time includes its imports, and its peak memory is its own."""
-    with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
-        try:
-            return pool.submit(function, *arguments).result()
-        except BrokenProcessPool:
-            raise FlowerError("The benchmark's process was killed. The full size needs 6 GiB of free memory.") from None
 
 
 def write_checkpoint(folder: Path, settings: Settings) -> dict[str, Any]:
@@ -106,10 +92,10 @@ def run(settings: Settings) -> Report:
     with tempfile.TemporaryDirectory(prefix="flower-bench-") as scratch:
         folder = Path(scratch)
         with Console(stderr=True).status("Generating weights"):
-            options = _in_new_process(write_checkpoint, folder, settings)
+            options = in_new_process(write_checkpoint, folder, settings)
         eager = options | {"dtype": "float32", "fast": False}
-        _, baseline, expected = _in_new_process(_measure, "eager", folder, eager, settings)
-        conditions, default, actions = _in_new_process(_measure, "default", folder, options, settings)
+        _, baseline, expected = in_new_process(_measure, "eager", folder, eager, settings)
+        conditions, default, actions = in_new_process(_measure, "default", folder, options, settings)
     results = [
         {**row, "speedup": round(baseline["p50_ms"] / row["p50_ms"], 2), "action_error": float(f"{error:.2g}")}
         for row, error in ((baseline, 0), (default, np.abs(actions - expected).max()))

@@ -12,7 +12,7 @@ from flower_vla_ros.errors import FlowerError
 
 
 def command(
-    suite: Annotated[str, Argument(help="What to measure: model, node.")] = "model",
+    suite: Annotated[str, Argument(help="What to measure: model, node, server.")] = "model",
     size: Annotated[str, Option(help="full, or small for a quick trial.")] = "full",
     device: Device = "auto",
     dtype: Dtype = "auto",
@@ -28,6 +28,7 @@ def command(
     camera_height: Annotated[int, Option(help="Of the incoming frames, in pixels.")] = 480,
     jpeg: Annotated[bool, Option(help="For the node: cameras send JPEG.")] = False,
     batch: Annotated[int, Option(help="Observations in one call.")] = 1,
+    clients: Annotated[int, Option(help="For the server: it is timed with 1, 2, 4... up to so many.")] = 16,
     as_json: Json = False,
 ) -> None:
     """Measure speed, memory and start-up time on this machine. Downloads nothing."""

@@ -37,7 +37,7 @@ def command(
     from flower_vla_ros.ros.runtime import ros_context
 
     profile, parameters = load_profile(robot), resolve(given)
-    policy = parameters.load()
+    policy = options.load(parameters)
     with ros_context():
         report = check_graph(parameters, profile, policy, seconds, pictures)
     faults = sum(finding.fault is not None for finding in report.findings)

@@ -1,9 +1,13 @@
 """Options that several subcommands share."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
+
+if TYPE_CHECKING:
+    from flower_vla_ros.parameters import Parameters
+    from flower_vla_ros.policy import Policy
 
 Robot = Annotated[str, Option(help="A shipped profile's name, or a profile's path.")]
 Checkpoint = Annotated[str, Option(help="A hub id, a folder, a file, ws://host:port, or demo.")]
@@ -26,3 +30,14 @@ def given(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: value for name, value in arguments.items() if name in Parameters.model_fields and value not in ("", None)
     }
+
+
+def load(parameters: "Parameters") -> "Policy | None":
+    """The checkpoint's policy; None without one."""
+    from flower_vla_ros.loading import load_policy
+
+    if not parameters.checkpoint:
+        return None
+    client = {"token_file", "ca_file", "spec_file", "deadline_s"}
+    chosen = parameters.model_dump(include={"preset", "stats", "action_space", "device", "dtype", *client})
+    return load_policy(parameters.checkpoint, **{name: value for name, value in chosen.items() if value})

@@ -232,13 +232,17 @@ class Controller:
         """The authority, a colon, and what is happening or why nothing is."""
         if self.authority == "stopped":
             problem = self._problem("policy" if self.mapping else "teleop", now, starting=True)
+            if problem and self.faulted and problem.split(":")[0] == self.stop_reason.split(":")[0]:
+                return f"stopped: {problem}"
             rest = "" if problem == self.stop_reason else f" {problem or 'Ready: call ~/start.'}"
             return f"stopped: {self.stop_reason}{rest}"
         if problem := self._problem(self.authority, now):
             return f"{self.authority}: waiting after a reset. {problem}"
         if self.authority == "teleop" or not self.scheduler:
             return "teleop: a person is in control." + (" Call ~/start to hand back." if self.mapping else "")
-        moving = self.scheduler.plan and now.ros_ns < self.scheduler.plan.end_ns
+        if not self.scheduler.plan:
+            return "policy: waiting for a first chunk."
+        moving = now.ros_ns < self.scheduler.plan.end_ns
         return f"policy: {'commanding' if moving else 'holding until the next chunk'}, mode {self.scheduler.mode}."
 
     def measured(self) -> Measured:

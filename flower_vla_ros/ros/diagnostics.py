@@ -46,6 +46,7 @@ class Diagnostics:
         if not self._publisher.get_subscription_count():
             return
         figures = self._figures()
+        figures |= {f"limit hits, {name}": str(count) for name, count in self._controller.limit_hits.items()}
         for sensor, count in zip(self._sensors, before, strict=True):
             figures[f"{sensor.topic} rate (Hz)"] = f"{(sensor.received - count) / (self._counted[0] - since_s):.1f}"
             if sensor.last:
@@ -64,7 +65,9 @@ class Diagnostics:
         self._publisher.publish(message)
 
     def summary(self) -> str:
-        return "Summary:\n" + "\n".join(f"  {name}: {value}" for name, value in self._figures().items())
+        hits = ", ".join(f"{name} {count}" for name, count in self._controller.limit_hits.most_common(5))
+        figures = self._figures() | {"commonest limit hits": hits or "none"}
+        return "Summary:\n" + "\n".join(f"  {name}: {value}" for name, value in figures.items())
 
     def _figures(self) -> dict[str, str]:
         scheduler = self._controller.scheduler
@@ -77,4 +80,4 @@ class Diagnostics:
         for name, seconds in self._timings.items():
             if seconds:
                 figures[f"{name} p50, p99 (ms)"] = "{:.1f}, {:.1f}".format(*np.percentile(seconds, [50, 99]) * 1e3)
-        return figures | {f"limit hits, {name}": str(n) for name, n in self._controller.limit_hits.most_common()}
+        return figures

@@ -26,6 +26,8 @@ from flower_vla_ros.ros.worker import Answer, Worker
 
 _WATCH_PERIOD_S = 0.05
 _GRAPH_PERIOD_S = 0.2
+_PATIENCE_S = 3
+_SHUT_DOWN = "The node has shut down."
 
 
 def command_line_parameters() -> dict[str, Any]:
@@ -65,6 +67,7 @@ class PolicyNode:
         self.controller = controller = Controller(profile, policy and policy.spec, parameters, simulated=simulated)
         controller.set_instruction(parameters.instruction)
         self._autostart, self._dry_run = parameters.autostart, parameters.dry_run
+        self._created_s = time.monotonic()
         self._outputs = CommandOutputs(node, profile, profile.outputs_for(controller.channels), dry_run=self._dry_run)
         self._inputs = InputTopics(node, controller, self._react)
         self._inputs.add(String, "~/instruction", lambda text: controller.set_instruction(text.data), latched=True)
@@ -90,7 +93,8 @@ class PolicyNode:
 
     def close(self) -> None:
         """Stops the robot, and gives the hold time to arrive."""
-        self.controller.stop("The node has shut down.")
+        self.controller.stop(_SHUT_DOWN)
+        self.controller.block("shutdown", _SHUT_DOWN)
         while hold := self.controller.take_hold():
             self._outputs.send(hold)
             time.sleep(0.03)
@@ -163,7 +167,8 @@ class PolicyNode:
         self._diagnostics.publish()
         status = self._said["status"]
         self._texts["status"].publish(String(data=status))
-        if self.controller.authority == "stopped" and status != self._said.get("log"):
+        settled = not self._autostart or time.monotonic() - self._created_s > _PATIENCE_S
+        if settled and self.controller.authority == "stopped" and status != self._said.get("log"):
             self._said["log"] = status
             self.node.get_logger().info(status, throttle_duration_sec=5)
 
@@ -172,12 +177,12 @@ class PolicyNode:
         status = self.controller.status(moment) + (" This is a dry run: nothing is sent." if self._dry_run else "")
         self._say("status", status)
         self._say("active_instruction", self.controller.instruction)
-        if self._say("authority", authority):
+        if self._say("authority", authority) and not (self._autostart and authority == "stopped"):
             self._said["log"] = status
             self.node.get_logger().info(status)
             if authority != "stopped":
                 self._autostart = False
-                self._outputs.forget_goals()
+                self._outputs.forget_goals(self.controller.measured().commands)
 
     def _say(self, topic: str, text: str) -> bool:
         """Publishes `text` if it is news."""

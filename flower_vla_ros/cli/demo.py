@@ -1,0 +1,45 @@
+"""`flower-vla demo`."""
+
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from flower_vla_ros.cli import options
+from flower_vla_ros.errors import FlowerError
+
+
+def command(
+    action_space: Annotated[
+        str, Option(help="bimanual_nav, or for the arm eef_delta or joint_single.")
+    ] = "bimanual_nav",
+    episodes: Annotated[int, Option(min=1, max=20)] = 3,
+    seed: Annotated[int, Option(min=0, help="Of the scenes and of the sampler's noise.")] = 0,
+    gif: Annotated[Path, Option(help="Replaces an earlier GIF of the simulator, and no other file.")] = Path(
+        "demo.gif"
+    ),
+    checkpoint: options.Checkpoint = "demo",
+    as_json: options.Json = False,
+) -> None:
+    """Watch the bundled policy pick cubes in the simulator, over real ROS 2 topics on this machine only."""
+    from flower_vla_ros.environment import isolated_environment
+    from flower_vla_ros.launching import run_node
+
+    os.environ.update(isolated_environment())
+    if checkpoint == "demo":
+        print("Loading the bundled policy: a small FLOWER, trained for this simulator only.", file=sys.stderr)
+    # On simulation time, a slow machine only makes the demonstration slower.
+    given = {"checkpoint": checkpoint, "action_space": action_space, "seed": seed, "use_sim_time": True}
+    with tempfile.TemporaryFile() as report:
+        run_node(given, options.load, show=["--episodes", str(episodes), f"--gif={gif}", "--json"], report=report)
+        report.seek(0)
+        result = json.loads(report.read() or "{}")
+    if not result.get("episodes"):
+        raise FlowerError("The demonstration was interrupted before an episode ended.")
+    summary = f"Lifted the named cube in {result['successes']} of {len(result['episodes'])} episodes. Wrote {gif}."
+    print(json.dumps(result) if as_json else summary)
+    raise Exit(0 if result["successes"] else 1)

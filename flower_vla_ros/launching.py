@@ -1,0 +1,67 @@
+"""Puts the node, its policy and perhaps a simulator together, and runs them until they are interrupted."""
+
+import atexit
+import gc
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import IO, Any
+
+from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.parameters import NODE_NAME, Parameters, resolve
+from flower_vla_ros.policy import Policy
+from flower_vla_ros.processes import child
+from flower_vla_ros.robots.profile import Profile, load_profile
+from flower_vla_ros.ros.node import PolicyNode, command_line_parameters
+from flower_vla_ros.ros.runtime import STEADY, interruption, ros_context, spin
+
+
+def run_node(
+    given: Mapping[str, Any],
+    load: Callable[[Parameters], Policy | None],
+    ros_arguments: Sequence[str] = (),
+    show: Sequence[str] = (),
+    report: IO[bytes] | None = None,
+) -> None:
+    """With `show`, the simulator's options for a run that ends, a fault ends it too. Its output goes to `report`."""
+    with ros_context(ros_arguments):
+        parameters = resolve({**command_line_parameters(), **given})
+        profile = load_profile(parameters.robot)
+        simulator = simulator_arguments(parameters, profile, show or ["--episodes", "0"])
+        running = PolicyNode(parameters, profile, lambda: load(parameters))
+        controller = running.controller
+        simulator += ["-r", f"__ns:={running.node.get_namespace()}"] if simulator else []
+        # Either a full collection of the model's objects or a long turn of the worker would make a command late.
+        gc.freeze()
+        sys.setswitchinterval(0.0005)
+        with interruption() as done, child(simulator, done, report) if simulator else nullcontext():
+            if show:
+                running.node.create_timer(0.2, lambda: controller.faulted and done.set(), clock=STEADY)
+            try:
+                spin(running.node, done)
+                fault = controller.faulted and controller.stop_reason
+            finally:
+                running.close()
+    if running.worker and running.worker.alive:
+        # Python would abort if it shut down under a prediction that is still running.
+        atexit.register(os._exit, 1 if fault else 0)
+    if show and fault:
+        raise FlowerError(fault)
+
+
+def simulator_arguments(parameters: Parameters, profile: Profile, options: Sequence[str]) -> list[str]:
+    """The subcommand that simulates this robot, ending in its ROS arguments. Empty if none is asked for."""
+    if not parameters.sim:
+        return []
+    from flower_vla_ros.sim.scenes import TASKS
+
+    tasks = {task.robot.profile: name for name, task in TASKS.items()}
+    if profile.name not in tasks:
+        raise FlowerError(
+            f"sim is {parameters.sim}, which has the robots {list(tasks)}, not {profile.name}. Drop sim:=."
+        )
+    arguments = ["sim", "--task", tasks[profile.name], "--seed", str(max(parameters.seed, 0)), *options]
+    arguments += ["--clock"] * parameters.use_sim_time + ["--ros-args"]
+    # The user's instruction stands, whatever the simulator would ask for.
+    return arguments + ["-r", f"{NODE_NAME}/instruction:=sim/instruction"] * bool(parameters.instruction)

@@ -1,0 +1,93 @@
+"""Faults among real processes, each of which must end in the hold."""
+
+import os
+import signal
+from contextlib import contextmanager
+
+import pytest
+from geometry_msgs.msg import Twist
+from support.processes import module
+from support.robots import mobile
+from support.ros import StandInRobot
+
+from flower_vla_ros.sim.drives import COMMAND_TIMEOUT_S
+
+
+@contextmanager
+def driving(graph, tmp_path, *settings):
+    profile = mobile(safety={"max_input_age_s": 2, "blend_s": 0.1})
+    path = tmp_path / "robot.yaml"
+    path.write_text(profile.model_dump_json(exclude_defaults=True))
+    StandInRobot(graph, profile).silent.add("primary")
+    settings = settings or ["instruction:=go"]
+    with (
+        module("support.camera_process", f"{graph.namespace}/primary/image_raw") as camera,
+        module("support.node_process", f"robot:={path}", f"namespace:={graph.namespace}", *settings) as node,
+    ):
+        graph.start()
+        graph.wait_for(lambda: any(twist.linear.x > 0 for twist in graph.heard["cmd_vel"]))
+        yield camera, node
+
+
+def assert_held(graph):
+    twists, trajectories = graph.heard["cmd_vel"], graph.heard["left/trajectory"]
+    graph.wait_for(lambda: twists[-1] == Twist())
+    graph.spin_for(0.3)
+    count = len(twists)
+    graph.spin_for(0.2)
+    assert (len(twists), twists[-1]) == (count, Twist())
+    assert trajectories[-1] == trajectories[-2]
+    assert len(trajectories[-1].points) == 1
+
+
+@pytest.mark.parametrize(
+    ("number", "cause"), [(signal.SIGKILL, "is stale"), (signal.SIGUSR1, "is frozen")], ids=["killed", "frozen"]
+)
+def test_a_failed_camera_holds_the_robot(graph, tmp_path, number, cause):
+    with driving(graph, tmp_path) as (camera, _):
+        camera.send_signal(number)
+        graph.wait_for_status(f"primary/image_raw {cause}")
+        assert_held(graph)
+        assert not graph.call("start").success
+
+
+def test_a_hung_worker_holds_the_robot_and_does_not_block_the_exit(graph, tmp_path):
+    with driving(graph, tmp_path, "instruction:=hang", "inference_timeout_s:=1.5") as (_, node):
+        graph.wait_for_status("hung")
+        assert_held(graph)
+        assert not graph.call("start").success
+        node.terminate()
+        assert node.wait(30) == 1
+
+
+@pytest.mark.parametrize(
+    "end",
+    [lambda pid: os.killpg(pid, signal.SIGINT), lambda pid: os.kill(pid, signal.SIGTERM)],
+    ids=["SIGINT to the group", "SIGTERM"],
+)
+def test_a_signal_holds_the_robot_before_the_exit(graph, tmp_path, end):
+    with driving(graph, tmp_path) as (_, node):
+        end(node.pid)
+        assert_held(graph)
+        assert node.wait(30) == 0
+
+
+def test_after_sigkill_the_simulated_robot_comes_to_rest(graph):
+    from flower_vla_ros.sim.node import Settings, SimNode
+
+    sim = SimNode(Settings(width=32, height=32, camera_rate_hz=10), namespace=graph.namespace)
+    graph.executor.add_node(sim)
+    settings = ["robot:=sim_bimanual", f"namespace:={graph.namespace}"]
+    with module("support.node_process", *settings) as node:
+        graph.start()
+        graph.wait_for(lambda: abs(sim.world.state.base[2]) > 0.2)
+        node.kill()
+        node.wait()
+        graph.spin_for(0.1)
+        killed_ns = sim.world.time_ns
+        graph.wait_for(lambda: sim.world.time_ns > killed_ns + (COMMAND_TIMEOUT_S + 0.2) * 1e9)
+        resting = sim.world.state
+        graph.spin_for(0.5)
+        assert sim.world.state.base == pytest.approx(resting.base, abs=1e-3)
+        assert sim.world.state.joints == pytest.approx(resting.joints, abs=1e-3)
+    sim.destroy_node()

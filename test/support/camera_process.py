@@ -1,0 +1,26 @@
+"""A camera driver: `python -m support.camera_process TOPIC`. After SIGUSR1 it repeats its last stamp."""
+
+import signal
+import sys
+import threading
+import time
+
+import numpy as np
+from rclpy.node import Node
+from sensor_msgs.msg import Image
+from support.ros import image_message
+
+from flower_vla_ros.ros.runtime import ros_context
+
+if __name__ == "__main__":
+    frozen = threading.Event()
+    signal.signal(signal.SIGUSR1, lambda *_: frozen.set())
+    with ros_context():
+        node = Node("camera")
+        publisher = node.create_publisher(Image, sys.argv[1], 2)
+        message = image_message(np.zeros((480, 640, 3), np.uint8))
+        while True:
+            if not frozen.is_set():
+                message.header.stamp = node.get_clock().now().to_msg()
+            publisher.publish(message)
+            time.sleep(1 / 30)
