@@ -12,7 +12,7 @@ def transport_environment() -> dict[str, str]:
     """Selects the Fast DDS profile that carries camera frames without loss, unless the user has a profile."""
     if any(os.environ.get(name) for name in _PROFILE_VARIABLES):
         return {}
-    # The variable was renamed after Jazzy, whose rclpy is 7. With both set, Fast DDS reads the file twice and complains.
+    # The variable was renamed after Jazzy, whose rclpy is 7. With both set, Fast DDS reads it twice and complains.
     old = any(int(found.version.split(".")[0]) <= 7 for found in metadata.distributions(name="rclpy"))
     return {_PROFILE_VARIABLES[old]: str(CONFIG / "fastdds.xml")}
 

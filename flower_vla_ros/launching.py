@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import cache, partial
 from typing import IO, Any
 
 from flower_vla_ros.errors import FlowerError
@@ -26,10 +27,15 @@ def run_node(
 ) -> None:
     """With `show`, the simulator's options for a run that ends, a fault ends it too. Its output goes to `report`."""
     with ros_context(ros_arguments):
-        parameters = resolve({**command_line_parameters(), **given})
+        given = {**command_line_parameters(), **given}
+        parameters = resolve(given)
+        loaded = cache(partial(load, parameters))
+        if not given.get("robot") and (policy := loaded()):
+            # The simulated robot is the one that has this policy's action space.
+            parameters = resolve(given | {"action_space": policy.spec.action_space})
         profile = load_profile(parameters.robot)
         simulator = simulator_arguments(parameters, profile, show or ["--episodes", "0"])
-        running = PolicyNode(parameters, profile, lambda: load(parameters))
+        running = PolicyNode(parameters, profile, loaded)
         controller = running.controller
         simulator += ["-r", f"__ns:={running.node.get_namespace()}"] if simulator else []
         # Either a full collection of the model's objects or a long turn of the worker would make a command late.

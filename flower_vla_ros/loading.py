@@ -21,14 +21,16 @@ def load_policy(
     action_space: str | None = None,
     frequency: float | None = None,
     prompt: str | None = None,
+    robot: str | None = None,
     **options: Any,
 ) -> Policy:
     """The policy in a folder, a file or a hub repository, on a `ws://` server, or `demo` for the bundled one.
 
     `device` and `dtype` default to the fastest that the machine has. `stats` names one of several sets of action
     statistics, or a file of them. `preset` says which published checkpoint this is a copy or a fine-tune of;
-    `action_space`, `frequency` and `prompt`, a template with `{instruction}`, override it. docs/models.md lists the
-    other `options`, and docs/serving.md those of a server's client.
+    `action_space`, `frequency` and `prompt`, a template with `{instruction}`, override it. Of a checkpoint trained
+    for several robots, the part for the profile named `robot` is preferred. docs/models.md lists the other `options`,
+    and docs/serving.md those of a server's client.
     """
     named = {"stats": stats, "preset": preset, "action_space": action_space, "frequency": frequency, "prompt": prompt}
     settings = {name: value for name, value in (named | options).items() if value is not None}
@@ -41,4 +43,4 @@ def load_policy(
 
     from flower_vla_ros.models.flower.load import load_flower
 
-    return load_flower(source, device, dtype, settings)
+    return load_flower(source, device, dtype, settings | {"robot": robot})

@@ -35,9 +35,11 @@ def given(arguments: Mapping[str, Any]) -> dict[str, Any]:
 def load(parameters: "Parameters") -> "Policy | None":
     """The checkpoint's policy; None without one."""
     from flower_vla_ros.loading import load_policy
+    from flower_vla_ros.robots.profile import load_profile
 
     if not parameters.checkpoint:
         return None
     client = {"token_file", "ca_file", "spec_file", "deadline_s"}
     chosen = parameters.model_dump(include={"preset", "stats", "action_space", "device", "dtype", *client})
-    return load_policy(parameters.checkpoint, **{name: value for name, value in chosen.items() if value})
+    settings = {name: value for name, value in chosen.items() if value}
+    return load_policy(parameters.checkpoint, robot=load_profile(parameters.robot).name, **settings)

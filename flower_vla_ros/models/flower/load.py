@@ -17,7 +17,7 @@ from flower_vla_ros.models.flower.fast import accelerate
 from flower_vla_ros.models.flower.options import Options
 from flower_vla_ros.models.flower.policy import FlowerPolicy
 from flower_vla_ros.models.flower.published import open_published
-from flower_vla_ros.models.sources import Source, locate
+from flower_vla_ros.models.sources import DEMO, Source, locate
 from flower_vla_ros.models.weights import Stored
 
 SMALL_MODEL_PARAMETERS = 50_000_000
@@ -25,15 +25,16 @@ SMALL_MODEL_PARAMETERS = 50_000_000
 
 
 def choose_entry(checkpoint: Checkpoint, options: Options) -> Entry:
-    """`stats` is an entry's name or its robot's. One match needs no choice."""
+    """`stats` is an entry's name or its robot's. One match needs no choice, and nor does the bundled policy."""
     matches = [
         entry
         for name, entry in checkpoint.entries.items()
         if options.stats in (None, name, name.partition("/")[0], entry.spec.robot)
         and options.action_space in (None, entry.spec.action_space)
     ]
-    if len(matches) == 1:
-        return matches[0]
+    matches = [entry for entry in matches if entry.spec.robot == options.robot] or matches
+    if len(matches) == 1 or (matches and checkpoint.path == DEMO):
+        return max(matches, key=lambda entry: len(entry.spec.actions))
     asked = " and ".join(f"{key}={value!r}" for key, value in options.given("stats", "action_space").items())
     problem = "holds several policies" if matches else f"was never trained for {asked}"
     trained = ", ".join(f"{name} ({entry.spec.action_space})" for name, entry in checkpoint.entries.items())

@@ -17,6 +17,7 @@ class Options(Frozen):
     frequency: float | None = Field(None, ge=0)
     prompt: str | None = None
 
+    robot: str | None = None
     variant: Variant | None = None
     image_size: PositiveInt | None = None
     cameras: tuple[str, ...] | None = Field(None, min_length=1)
