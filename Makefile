@@ -33,5 +33,5 @@ lint: .venv/dev.installed
 	touch $@
 
 .venv/dev.installed: .venv/ros-$(ROS) setup.py constraints.txt
-	$(INSTALL) ".[$(ROS_EXTRA)dev]"
+	$(INSTALL) ".[$(ROS_EXTRA)dev]" $(if $(ROS_DISTRO),,ros-test-msgs==2.3.0)
 	touch $@ .venv/demo.installed

@@ -17,6 +17,7 @@ from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.parameters import NODE_NAME, Parameters
 from flower_vla_ros.policy import ActionChunk, Policy
 from flower_vla_ros.robots.profile import Profile
+from flower_vla_ros.robots.streams import Values
 from flower_vla_ros.ros.diagnostics import Diagnostics
 from flower_vla_ros.ros.displays import Displays
 from flower_vla_ros.ros.inputs import InputTopics, now
@@ -96,7 +97,7 @@ class PolicyNode:
         self.controller.stop(_SHUT_DOWN)
         self.controller.block("shutdown", _SHUT_DOWN)
         while hold := self.controller.take_hold():
-            self._outputs.send(hold)
+            self._send(hold)
             time.sleep(0.03)
         self._announce(now(self.node))
         if self.worker:
@@ -122,15 +123,18 @@ class PolicyNode:
     def _tick(self) -> None:
         moment = now(self.node)
         if command := self.controller.tick(moment):
-            self._outputs.send(command)
+            self._send(command)
         self._diagnostics.count_tick(moment.ros_ns if command else None)
+
+    def _send(self, command: Values) -> None:
+        self._outputs.send(command, stopped=self.controller.authority == "stopped")
 
     def _react(self) -> None:
         """Whatever has just happened may call for a hold or a prediction; neither waits for a timer."""
         moment = now(self.node)
         request = self.controller.request(moment)
         if hold := self.controller.take_hold(new_only=True):
-            self._outputs.send(hold)
+            self._send(hold)
         if request and self.worker:
             self.worker.submit(request)
         if self._said.get("authority") != self.controller.authority:
@@ -173,7 +177,7 @@ class PolicyNode:
             self.node.get_logger().info(status, throttle_duration_sec=5)
 
     def _announce(self, moment: Now) -> None:
-        authority = self.controller.authority
+        authority, before = self.controller.authority, self._said.get("authority", "stopped")
         status = self.controller.status(moment) + (" This is a dry run: nothing is sent." if self._dry_run else "")
         self._say("status", status)
         self._say("active_instruction", self.controller.instruction)
@@ -182,7 +186,8 @@ class PolicyNode:
             self.node.get_logger().info(status)
             if authority != "stopped":
                 self._autostart = False
-                self._outputs.forget_goals(self.controller.measured().commands)
+                if before == "stopped":
+                    self._outputs.forget_goals(self.controller.measured().commands)
 
     def _say(self, topic: str, text: str) -> bool:
         """Publishes `text` if it is news."""

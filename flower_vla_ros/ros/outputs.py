@@ -159,8 +159,11 @@ class CommandOutputs:
         ]
         self._mirror = node.create_publisher(JointState, "~/dry_run" if dry_run else "~/commands", 10)
 
-    def send(self, command: Values) -> None:
+    def send(self, command: Values, *, stopped: bool = False) -> None:
         for sender in self.senders:
+            # A goal that was still waiting for its turn would open the hand after the stop.
+            if stopped and isinstance(sender, GripperGoals):
+                continue
             if all(name in command for name in sender.output.channels):
                 sender.send(command)
         if self._mirror.get_subscription_count():
