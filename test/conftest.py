@@ -10,6 +10,10 @@ from flower_vla_ros.environment import isolated_environment
 os.environ.update(isolated_environment())
 
 
+def pytest_addoption(parser):
+    parser.addoption("--soak-minutes", type=float, default=0, help="Of the soak test; by default two rounds of faults.")
+
+
 @pytest.fixture
 def graph():
     from support.ros import ros_graph

@@ -108,16 +108,17 @@ def test_a_person_takes_over_by_button_twist_or_service_and_hands_back(graph):
         graph.node.create_timer(0.02, lambda: stick.publish(push))
         graph.start()
 
-        def press():
-            graph.wait_for(
-                lambda: (
-                    [button.publish(Bool(data=state)) for state in (False, True)],
-                    graph.spin_for(0.1),
-                    "teleop" in graph.status,
-                )[-1]
-            )
+        def pressed():
+            for state in (False, True):
+                button.publish(Bool(data=state))
+            graph.spin_for(0.1)
+            return "teleop" in graph.status
 
-        for take_over, wanted in ((press, 0.0), (lambda: graph.call("takeover"), 0.0), (lambda: None, -0.1)):
+        for take_over, wanted in (
+            (lambda: graph.wait_for(pressed), 0.0),
+            (lambda: graph.call("takeover"), 0.0),
+            (lambda: None, -0.1),
+        ):
             assert graph.call("start").success
             graph.wait_for(lambda: speed(graph) == pytest.approx(0.2))
             push.linear.x = wanted

@@ -1,0 +1,74 @@
+"""The commands that users type, each in a process of its own."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+from PIL import Image
+from std_msgs.msg import Bool, String
+from support.processes import module, started
+
+from flower_vla_ros.cli import SUBCOMMANDS
+from flower_vla_ros.ros.runtime import LATCHED
+
+
+def flower_vla(*arguments, python=(), **options):
+    command = [sys.executable, *python, "-m", "flower_vla_ros", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def test_help_lists_every_command_and_imports_nothing_heavy():
+    result = flower_vla("--help", python=["-X", "importtime"])
+    assert all(f"\n  {name} " in result.stdout for name in SUBCOMMANDS)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"torch", "rclpy", "mujoco", "scipy", "cv2"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["robot:=ur5"], "ur5e"),
+        (["--robot", "so101", "--checkpoint", "./missing"], "missing does not exist"),
+        (["params_file:=missing.yaml"], "Cannot read missing.yaml"),
+        (["--robot", "so101", "--sim", "mujoco"], "not so101"),
+    ],
+)
+def test_a_wrong_setting_ends_with_its_cause_and_no_traceback(arguments, cause):
+    result = flower_vla("run", *arguments)
+    assert result.returncode == 1
+    assert result.stderr.startswith("error: ")
+    assert cause in result.stderr
+
+
+def test_the_demo_lifts_a_cube_and_draws_it(tmp_path):
+    result = flower_vla("demo", "--episodes", "1", "--json", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["successes"] == 1
+    with Image.open(tmp_path / "demo.gif") as gif:
+        assert gif.n_frames > 10
+
+
+def test_launch_arguments_win_over_ros_arguments_and_the_parameter_file(graph, tmp_path):
+    (path := tmp_path / "a file.yaml").write_text("/**:\n  ros__parameters: {robot: sim_arm, instruction: file}")
+    settings = [f"params_file:={path}", "instruction:=on: [it]"]
+    ros = ["--ros-args", "-r", f"__ns:={graph.namespace}", "-p", "dry_run:=true", "-p", "instruction:=ros"]
+    heard = graph.listen(String, "flower_vla/active_instruction", LATCHED)
+    with module("flower_vla_ros", "run", *settings, *ros):
+        graph.wait_for_status("This is a dry run")
+        graph.wait_for(lambda: [message.data for message in heard] == ["on: [it]"])
+
+
+@pytest.mark.skipif(not shutil.which("ros2"), reason="ros2 is not on the PATH: no package registry has ros2 launch")
+def test_ros2_launch_runs_the_demonstration_and_ends_with_its_children(graph):
+    success = graph.listen(Bool, "sim/success", LATCHED)
+    with started("ros2", "launch", "flower_vla_ros", "policy.launch.py", f"namespace:={graph.namespace}") as launch:
+        graph.wait_for(lambda: any(message.data for message in success))
+        os.killpg(launch.pid, signal.SIGINT)
+        graph.wait_for_status("The node has shut down")
+        assert launch.wait(30) == 0
+        graph.wait_for(lambda: not graph.node.count_publishers(f"{graph.namespace}/joint_states"))

@@ -1,0 +1,91 @@
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+from flower_vla_ros.environment import CONFIG, isolated_environment, transport_environment
+from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.parameters import Parameters, read_parameter_file, read_settings, resolve
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_without_a_robot_the_demonstration_runs_in_a_namespace_of_its_own_and_without_a_clock():
+    parameters = resolve({"robot": "", "namespace": ""})
+    assert (parameters.robot, parameters.checkpoint, parameters.sim) == ("sim_bimanual", "demo", "mujoco")
+    assert (parameters.namespace, parameters.autostart, parameters.use_sim_time) == ("flower_demo", True, False)
+    assert resolve({"action_space": "eef_delta"}).robot == "sim_arm"
+    assert not resolve({"autostart": "false"}).autostart
+
+
+def test_with_a_robot_nothing_starts_by_itself():
+    parameters = resolve({"robot": "ur5e"})
+    assert (parameters.autostart, parameters.checkpoint, parameters.sim, parameters.namespace) == (False, "", "", "")
+
+
+@pytest.mark.parametrize("text", ["yes", "010", "a: [b, {c}] # d", "x:=y", "拿起红色方块", "$(env HOME)", " 'it' "])
+def test_an_instruction_stays_text(text):
+    assert resolve(read_settings([f"instruction:={text}"])).instruction == text
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["robot=ur5e"], "not of the form name:=value"),
+        (["seed:=1", "seed:=2"], "given twice"),
+        (["dryrun:=true"], "dryrun is not a known key"),
+        (["dry_run:=maybe"], "dry_run: found 'maybe'"),
+        (["mode:=fast"], "mode: found 'fast'"),
+        (["namespace:=my robot"], "namespace: found 'my robot'"),
+        (["instruction:=" + "a" * 2001], "at most 2000 characters"),
+    ],
+)
+def test_a_wrong_argument_is_named(words, cause):
+    with pytest.raises(FlowerError, match=re.escape(cause)):
+        resolve(read_settings(words))
+
+
+def test_a_parameter_file_gives_this_nodes_sections_only(tmp_path):
+    path = tmp_path / "lab robot.yaml"
+    path.write_text(
+        "/**:\n  ros__parameters: {robot: ur5e, seed: 1}\n"
+        "camera:\n  ros__parameters: {exposure: 3}\n"
+        "lab:\n  flower_vla:\n    ros__parameters: {seed: 2, instruction: no}\n"
+    )
+    parameters = resolve(read_parameter_file(path))
+    assert (parameters.robot, parameters.seed, parameters.instruction) == ("ur5e", 2, "no")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("robot: ur5e", "has no section for this node"), ("/**:\n  ros__parameters: {dry_ran: true}", "dry_ran is not")],
+)
+def test_a_parameter_file_that_would_be_ignored_is_refused(tmp_path, text, cause):
+    (path := tmp_path / "policy.yaml").write_text(text)
+    with pytest.raises(FlowerError, match=f"{path}.*{cause}"):
+        read_parameter_file(path)
+
+
+def test_the_example_parameter_file_moves_nothing():
+    assert resolve(read_parameter_file(CONFIG / "policy.yaml")).dry_run
+
+
+def test_each_launch_argument_is_a_parameter_and_each_parameter_is_in_the_manual():
+    tree = ast.parse((ROOT / "launch/policy.launch.py").read_text())
+    (arguments,) = [ast.literal_eval(line.value) for line in tree.body if isinstance(line, ast.Assign)]
+    assert arguments.keys() - Parameters.model_fields.keys() == {"params_file"}
+    manual = (ROOT / "docs/node.md").read_text()
+    assert [name for name in Parameters.model_fields if f"`{name}`" not in manual] == []
+
+
+def test_a_users_dds_profile_is_kept_except_in_isolation(monkeypatch):
+    for name in ("FASTDDS_DEFAULT_PROFILES_FILE", "FASTRTPS_DEFAULT_PROFILES_FILE"):
+        monkeypatch.setenv(name, "")
+    assert list(transport_environment().values()) == [str(CONFIG / "fastdds.xml")]
+    monkeypatch.setenv("FASTRTPS_DEFAULT_PROFILES_FILE", "lab.xml")
+    assert transport_environment() == {}
+    isolated = isolated_environment()
+    assert (isolated["FASTRTPS_DEFAULT_PROFILES_FILE"], isolated["ROS_AUTOMATIC_DISCOVERY_RANGE"]) == ("", "LOCALHOST")
+    monkeypatch.setenv("ROS_DOMAIN_ID", isolated["ROS_DOMAIN_ID"])
+    assert isolated_environment()["ROS_DOMAIN_ID"] != isolated["ROS_DOMAIN_ID"]
