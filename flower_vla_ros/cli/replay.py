@@ -55,7 +55,7 @@ def command(
     profile = load_profile(robot)
     find_recordings([recording])
     names = ("robot", "checkpoint", "preset", "stats", "action_space", "device", "dtype")
-    policy = validate(Parameters, {name: given[name] for name in names if name in given}, "replay").load()
+    policy = options.load(validate(Parameters, {name: given[name] for name in names if name in given}, "replay"))
     if policy is None:
         raise FlowerError("--checkpoint is empty. Pass a folder, a file, a hub id, or demo.")
     replay = Replay(policy, profile, selection, seed)

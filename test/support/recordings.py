@@ -202,7 +202,8 @@ def write_lerobot(path, version, episodes, names, fps=10, kind="video"):
         pq.write_table(pa.Table.from_pylist([row for row, _ in own]), place(info["data_path"].format(**keys)))
         if kind == "video":
             with av.open(place(info["video_path"].format(**keys)), "w") as video:
-                stream = video.add_stream("mpeg4", fps, width=32, height=32, gop_size=7)
+                lossless = {"pix_fmt": "rgb24", "options": {"qp": "0"}}
+                stream = video.add_stream("libx264rgb", fps, width=32, height=32, gop_size=7, **lossless)
                 for _, pixels in own:
                     video.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
                 video.mux(stream.encode())

@@ -42,7 +42,7 @@ def predict(policy, instruction="wave"):
 
 
 def test_a_policy_learns_the_recording_and_describes_itself(tmp_path, bag, usual):
-    report = finetune(bag, steps=120, batch_size=8, learning_rate=0.01, relative_joints=True, **usual)
+    report = finetune(bag, steps=250, batch_size=8, learning_rate=0.01, relative_joints=True, **usual)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["arm.yaml", "out"]
     files = ["flower.json", "loss.png", "model.safetensors", "tokenizer.json", "training.json"]
     assert sorted(path.name for path in usual["output"].iterdir()) == files

@@ -29,7 +29,7 @@ def test_columns_are_chosen_by_name_and_frames_by_time(tmp_path, version, kind):
         wanted = ACTIONS[number // 12, number % 12 :, ::-1][:8]
         np.testing.assert_allclose(sample.rows, 0.5 * wanted + 1)
         np.testing.assert_allclose(sample.snapshot.state[:7], 1 - 0.5 * wanted[0, :7], atol=1e-6)
-        assert sample.snapshot.frames["primary"][0]().mean() == pytest.approx(8 * number, abs=3)
+        assert (sample.snapshot.frames["primary"][0]() == 8 * number).all()
 
 
 def test_a_faster_data_set_is_resampled_and_its_deltas_add_up(tmp_path):
