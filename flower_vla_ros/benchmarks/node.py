@@ -19,6 +19,7 @@ from geometry_msgs.msg import Twist
 from rclpy.executors import SingleThreadedExecutor
 from rclpy.node import Node
 from sensor_msgs.msg import CompressedImage, Image, JointState
+from std_msgs.msg import String
 from std_srvs.srv import Trigger
 from trajectory_msgs.msg import JointTrajectory
 
@@ -33,7 +34,7 @@ from flower_vla_ros.policy import Image as Pixels
 from flower_vla_ros.robots.mapping import describe_actions, describe_state
 from flower_vla_ros.robots.profile import Profile, load_profile
 from flower_vla_ros.robots.streams import BASE, stamp_ns
-from flower_vla_ros.ros.runtime import ros_context
+from flower_vla_ros.ros.runtime import LATCHED, ros_context
 from flower_vla_ros.sim.scenes import TASKS, draw_layout, episode_random
 from flower_vla_ros.sim.world import STEP_NS, World
 
@@ -107,15 +108,15 @@ class _Robot(Node):
         self._start = self.create_client(Trigger, "flower_vla/start")
         self.create_subscription(Twist, "cmd_vel", self._on_command, 10)
         self.create_subscription(JointTrajectory, "flower_vla/action_chunk", self._on_chunk, 10)
+        self.status = ""
+        self.create_subscription(String, "flower_vla/status", lambda text: setattr(self, "status", text.data), LATCHED)
         self.create_timer(1 / _CAMERA_RATE_HZ, self._sense)
 
     def wait_for(self, condition: Callable[[], object]) -> None:
         deadline = time.monotonic() + _PATIENCE_S
         while not condition():
             if time.monotonic() > deadline:
-                raise FlowerError(
-                    f"The node has not answered for {_PATIENCE_S} s. See its messages, or try --size small."
-                )
+                raise FlowerError(f"The node has not answered for {_PATIENCE_S} s. Its status is {self.status!r}.")
             self._executor.spin_once(timeout_sec=0.1)
 
     def set_turning(self) -> None:
@@ -129,7 +130,7 @@ class _Robot(Node):
             return bool(answer.result().success)
 
         self.wait_for(started)
-        self.wait_for(lambda: self.is_turning and self.commands[-1][0] > since_s)
+        self.wait_for(lambda: self.is_turning and self.commands[-1][0] > since_s and self.status.startswith("policy"))
 
     @property
     def is_turning(self) -> bool:
@@ -177,8 +178,14 @@ def _write_profile(path: Path, jpeg: bool) -> Profile:
 
 def _measure(robot: _Robot, profile: Profile, runs: int, durations: Any, kill: Callable[[], None]) -> dict[str, Any]:
     robot.set_turning()
-    robot.wait_for(lambda: len(robot.chunks) > runs)
-    robot.wait_for(lambda: robot.commands[-1][0] > robot.chunks[runs][1])
+    robot.wait_for(
+        lambda: (
+            robot.status.startswith("stopped")
+            or (len(robot.chunks) > runs and robot.commands[-1][0] > robot.chunks[runs][1])
+        )
+    )
+    if robot.status.startswith("stopped"):
+        raise FlowerError(f"The node {robot.status} Run the benchmark on an idle machine.")
     # The first prediction warms up, and on a GPU captures the graph.
     inference_s = np.array([durations.get() for _ in range(runs + 1)][1:])
     stamped_s, planned_s = np.array(robot.chunks[1 : runs + 1]).T
