@@ -14,6 +14,7 @@ from flower_vla_ros.parameters import NODE_NAME, Parameters, resolve
 from flower_vla_ros.policy import Policy
 from flower_vla_ros.processes import child
 from flower_vla_ros.robots.profile import Profile, load_profile
+from flower_vla_ros.ros.lockstep import LockstepNode
 from flower_vla_ros.ros.node import PolicyNode, command_line_parameters
 from flower_vla_ros.ros.runtime import STEADY, interruption, ros_context, spin
 
@@ -35,7 +36,7 @@ def run_node(
             parameters = resolve(given | {"action_space": policy.spec.action_space})
         profile = load_profile(parameters.robot)
         simulator = simulator_arguments(parameters, profile, show or ["--episodes", "0"])
-        running = PolicyNode(parameters, profile, loaded)
+        running = (LockstepNode if parameters.lockstep else PolicyNode)(parameters, profile, loaded)
         controller = running.controller
         simulator += ["-r", f"__ns:={running.node.get_namespace()}"] if simulator else []
         # Either a full collection of the model's objects or a long turn of the worker would make a command late.
@@ -68,6 +69,6 @@ def simulator_arguments(parameters: Parameters, profile: Profile, options: Seque
             f"sim is {parameters.sim}, which has the robots {list(tasks)}, not {profile.name}. Drop sim:=."
         )
     arguments = ["sim", "--task", tasks[profile.name], "--seed", str(max(parameters.seed, 0)), *options]
-    arguments += ["--clock"] * parameters.use_sim_time + ["--ros-args"]
+    arguments += ["--clock"] * parameters.use_sim_time + ["--lockstep"] * parameters.lockstep + ["--ros-args"]
     # The user's instruction stands, whatever the simulator would ask for.
     return arguments + ["-r", f"{NODE_NAME}/instruction:=sim/instruction"] * bool(parameters.instruction)

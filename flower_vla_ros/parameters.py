@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, model_validator
 
 from flower_vla_ros.control.scheduler import Schedule
 from flower_vla_ros.documents import read_yaml, validate
@@ -13,6 +13,8 @@ from flower_vla_ros.policy import MAX_INSTRUCTION_CHARACTERS
 
 NODE_NAME = "flower_vla"
 DEMO_NAMESPACE = "flower_demo"
+LOCKSTEP_DEADLINE_S = 600
+"""For a server's answer, where a simulator waits for it."""
 
 
 class Parameters(Schedule):
@@ -36,9 +38,19 @@ class Parameters(Schedule):
     dry_run: bool = Field(False, description="Hold no command publisher, and show commands on ~/dry_run.")
     sim: Literal["", "mujoco"] = Field("", description="The simulator to start beside the node.")
     use_sim_time: bool = Field(False, description="Follow /clock.")
+    lockstep: bool = Field(False, description="The simulator waits for each command. Implies use_sim_time.")
+    delay_ms: float = Field(0.0, ge=0, le=10_000, description="In lockstep, the simulated time of each prediction.")
     namespace: str = Field(
         "", pattern=r"^/?([A-Za-z_][A-Za-z0-9_]*/?)*$", description="Of the node, and of relative topics."
     )
+
+    @model_validator(mode="after")
+    def _lockstep_fits(self) -> "Parameters":
+        if self.delay_ms and not self.lockstep:
+            raise ValueError("delay_ms is simulated only in lockstep. Add lockstep:=true, or drop it.")
+        if self.lockstep and self.sim not in ("", "mujoco"):
+            raise ValueError(f"{self.sim} can't wait for each command. Drop lockstep:=true, or use sim:=mujoco.")
+        return self
 
 
 def resolve(given: Mapping[str, Any]) -> Parameters:
@@ -66,7 +78,7 @@ def read_settings(words: Iterable[str]) -> dict[str, Any]:
 
 def read_parameter_file(path: Path) -> dict[str, Any]:
     """This node's values in a ROS parameter file. Later sections win, and other nodes' are left alone."""
-    sections = [values for name, values in _sections(read_yaml(path), "") if name in ("**", "*", NODE_NAME)]
+    sections = [values for name, values in _sections(read_yaml(path), "", path) if name in ("**", "*", NODE_NAME)]
     if not sections:
         raise FlowerError(
             f"{path} has no section for this node. Begin it with `/**:` and, indented, `ros__parameters:`."
@@ -76,11 +88,15 @@ def read_parameter_file(path: Path) -> dict[str, Any]:
     return values
 
 
-def _sections(tree: Any, node: str) -> list[tuple[str, dict[str, Any]]]:
+def _sections(tree: Any, node: str, path: Path) -> list[tuple[str, dict[str, Any]]]:
     found = []
     for key, branch in tree.items() if isinstance(tree, dict) else ():
         if key == "ros__parameters" and isinstance(branch, dict):
             found.append((node.rpartition("/")[2], branch))
-        elif not node or "ros__parameters" not in tree:
-            found += _sections(branch, str(key))
+        elif isinstance(branch, dict):
+            found += _sections(branch, str(key), path)
+        elif branch is not None:
+            raise FlowerError(
+                f"{path}: {key!r} would be ignored, as it is not under `ros__parameters:`. Indent it there with spaces."
+            )
     return found

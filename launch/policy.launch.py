@@ -27,6 +27,7 @@ ARGUMENTS = {
     "dry_run": "Hold no command publisher, and show what would be sent.",
     "sim": "The simulator to start beside the node.",
     "use_sim_time": "Follow /clock.",
+    "lockstep": "The simulator waits for each command, so a slow machine changes no result.",
     "namespace": "Of the node, and of the profile's relative topics.",
     "params_file": "A ROS parameter file. Launch arguments win over it.",
 }

@@ -10,10 +10,17 @@ from flower_vla_ros.cli import options
 
 
 def command(
-    task: Annotated[list[str] | None, Option(help="bimanual-pick (the default) or arm-pick; may be repeated.")] = None,
+    task: Annotated[
+        list[str] | None,
+        Option(
+            help="bimanual-pick (the default), arm-pick, a LIBERO suite such as libero_10, or one of its tasks such as "
+            "libero_10-3. May be repeated."
+        ),
+    ] = None,
     checkpoint: Annotated[str, Option(help="A folder, a file, a hub id, demo, or the scripted expert.")] = "demo",
     episodes: Annotated[int, Option(min=1, max=100_000, help="For each task.")] = 50,
     seed: Annotated[int, Option(min=0, help="Of the layouts and the sampler's noise.")] = 0,
+    via: Annotated[str, Option(help="direct, or ros: through the policy node, in lockstep.")] = "direct",
     action_space: options.ActionSpace = "",
     mode: options.Mode = "auto",
     delay_ms: Annotated[float, Option(help="Simulated time that each prediction takes.")] = 0,
@@ -22,6 +29,7 @@ def command(
     preset: options.Preset = "",
     stats: options.Stats = "",
     device: options.Device = "",
+    dtype: options.Dtype = "",
     workers: Annotated[int, Option(min=0, max=256, help="Processes; 0 is one a core for demo and expert, else 1.")] = 0,
     output: Annotated[Path | None, Option(help="A folder for JSON and videos of failures; resumes its run.")] = None,
     as_json: options.Json = False,
@@ -35,27 +43,30 @@ def command(
     from flower_vla_ros.documents import validate
     from flower_vla_ros.sim.evaluation import evaluate
     from flower_vla_ros.sim.results import Results, summarise
+    from flower_vla_ros.sim.runners import expand_tasks
     from flower_vla_ros.sim.trials import Conditions
 
     chosen = {name: given[name] for name in Conditions.model_fields if given[name] != "" or name == "checkpoint"}
     conditions = validate(Conditions, chosen, "The options")
-    tasks = list(dict.fromkeys(task or ["bimanual-pick"]))
+    tasks = expand_tasks(task or ["bimanual-pick"], episodes, conditions)
     results = Results(output, conditions) if output else None
     running = evaluate(tasks, episodes, conditions, results, workers)
     outcomes = list(track(running, "Evaluating", episodes * len(tasks), console=Console(stderr=True), transient=True))
     summary = summarise(conditions, outcomes)
     if results:
         results.save_summary(summary)
-    print(json.dumps(summary) if as_json else "\n".join(_describe(*entry) for entry in summary["tasks"].items()))
+    entries = summary["tasks"] | summary["suites"]
+    print(json.dumps(summary) if as_json else "\n".join(_describe(*entry) for entry in entries.items()))
 
 
 def _describe(task: str, figures: dict[str, Any]) -> str:
+    detail = figures.get("instruction") or figures.get("action_space", "together")
     text = (
-        "{task} ({action_space}): {successes} of {episodes} succeeded, {success_rate:.0%} "
+        "{task} ({detail}): {successes} of {episodes} succeeded, {success_rate:.0%} "
         "(95% interval {interval_95[0]:.0%} to {interval_95[1]:.0%})"
-    ).format(task=task, **figures)
+    ).format(task=task, detail=detail, **figures)
     if figures["time_to_finish_s"] is not None:
         text += f", in {figures['time_to_finish_s']:.2f} s on average"
     if figures["seam_jerk_m_s3"] is not None:
         text += f"; jerk at chunk seams {figures['seam_jerk_m_s3']:.0f} m/s^3"
-    return "\n  stopped: ".join([text, *figures["stop_reasons"]])
+    return "\n  stopped: ".join([text, *figures.get("stop_reasons", ())])

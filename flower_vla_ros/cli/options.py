@@ -34,7 +34,8 @@ def given(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 def load(parameters: "Parameters") -> "Policy | None":
     """The checkpoint's policy; None without one."""
-    from flower_vla_ros.loading import load_policy
+    from flower_vla_ros.loading import is_remote, load_policy
+    from flower_vla_ros.parameters import LOCKSTEP_DEADLINE_S
     from flower_vla_ros.robots.profile import load_profile
 
     if not parameters.checkpoint:
@@ -42,4 +43,6 @@ def load(parameters: "Parameters") -> "Policy | None":
     client = {"token_file", "ca_file", "spec_file", "deadline_s"}
     chosen = parameters.model_dump(include={"preset", "stats", "action_space", "device", "dtype", *client})
     settings = {name: value for name, value in chosen.items() if value}
+    if parameters.lockstep and is_remote(parameters.checkpoint):
+        settings.setdefault("deadline_s", LOCKSTEP_DEADLINE_S)
     return load_policy(parameters.checkpoint, robot=load_profile(parameters.robot).name, **settings)

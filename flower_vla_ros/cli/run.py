@@ -23,6 +23,7 @@ def command(
     dry_run: Annotated[bool | None, typer.Option(help="Hold no command publisher; show what would be sent.")] = None,
     sim: Annotated[str, typer.Option(help="The simulator to start beside the node: mujoco.")] = "",
     use_sim_time: options.UseSimTime = None,
+    lockstep: Annotated[bool | None, typer.Option(help="The simulator waits for each command.")] = None,
     namespace: options.Namespace = "",
     params_file: Annotated[Path | None, typer.Option(help="A ROS parameter file. Options win over it.")] = None,
     settings: Annotated[

@@ -20,6 +20,7 @@ def command(
         int | None, Option(help="Reset after each success or time limit, and exit after this many; 0 never exits.")
     ] = None,
     clock: Annotated[bool, Option("--clock", help="Publish /clock, and stamp with it.")] = False,
+    lockstep: Annotated[bool, Option("--lockstep", help="Wait for each command; implies --clock.")] = False,
     real_time_factor: Annotated[float, Option(help="Simulated seconds a second; needs --clock.")] = 1,
     gif: Annotated[Path | None, Option(help="At exit, write the first minute of motion to this file.")] = None,
     as_json: options.Json = False,
@@ -32,13 +33,14 @@ def command(
 
     with interruption() as done:
         from flower_vla_ros.sim.films import check_gif_path, write_gif
+        from flower_vla_ros.sim.lockstep import LockstepSim
         from flower_vla_ros.sim.node import Settings, SimNode
 
         settings = validate(Settings, {name: given[name] for name in Settings.model_fields}, "The options")
         if gif:
             check_gif_path(gif)
         with ros_context(ros_arguments()):
-            node = SimNode(settings, on_finished=done.set)
+            node = (LockstepSim if lockstep else SimNode)(settings, on_finished=done.set)
             try:
                 spin(node, done)
             finally:

@@ -50,6 +50,8 @@ def new_node(name: str, parameters: Parameters) -> Node:
 
 
 class PolicyNode:
+    _input_topics = InputTopics
+
     def __init__(self, parameters: Parameters, profile: Profile, load: Callable[[], Policy | None]) -> None:
         self.node = node = new_node(NODE_NAME, parameters)
         for name, field in Parameters.model_fields.items():
@@ -70,7 +72,7 @@ class PolicyNode:
         self._autostart, self._dry_run = parameters.autostart, parameters.dry_run
         self._created_s = time.monotonic()
         self._outputs = CommandOutputs(node, profile, profile.outputs_for(controller.channels), dry_run=self._dry_run)
-        self._inputs = InputTopics(node, controller, self._react)
+        self._inputs = self._input_topics(node, controller, self._react)
         self._inputs.add(String, "~/instruction", lambda text: controller.set_instruction(text.data), latched=True)
         self._diagnostics = Diagnostics(node, controller, self._inputs.sensors)
         self.worker: Worker | None = None
@@ -141,6 +143,10 @@ class PolicyNode:
             self._announce(moment)
 
     def _on_answer(self, answer: Answer) -> None:
+        self._take(answer)
+        self._react()
+
+    def _take(self, answer: Answer) -> None:
         moment, stamp_ns = now(self.node), answer.request.snapshot.stamp_ns
         scheduler = self.controller.scheduler
         late_before = scheduler and scheduler.late_chunks
@@ -152,7 +158,6 @@ class PolicyNode:
             self._displays.show_plan(stamp_ns)
         elif scheduler and scheduler.late_chunks != late_before:
             self.node.get_logger().warning(f"Dropped a chunk that came {(moment.ros_ns - stamp_ns) / 1e9:.2f} s late.")
-        self._react()
 
     def _watch(self) -> None:
         if self.worker and not self.worker.alive:

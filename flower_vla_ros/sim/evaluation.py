@@ -6,26 +6,24 @@ import signal
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
-from functools import lru_cache
+from functools import cache
 
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.sim.results import Results
-from flower_vla_ros.sim.scenes import choose_action_space, find_task
-from flower_vla_ros.sim.trials import Conditions, Outcome, open_runner
+from flower_vla_ros.sim.runners import Runners, expand_tasks
+from flower_vla_ros.sim.trials import Conditions, Outcome
 
 _EPISODES_A_WORKER = 10
 """Fewer take less time than a process takes to start."""
-_last_runner = lru_cache(maxsize=1)(open_runner)
+_runners = cache(Runners)
 
 
 def evaluate(
     tasks: Sequence[str], episodes: int, conditions: Conditions, results: Results | None = None, workers: int = 0
 ) -> Iterator[Outcome]:
     """Each outcome as it comes, beginning with those that `results` holds. 0 `workers` chooses a number."""
-    for task in tasks:
-        choose_action_space(find_task(task), conditions.action_space)
     jobs = []
-    for task in tasks:
+    for task in expand_tasks(tasks, episodes, conditions):
         for episode in range(episodes):
             if outcome := results and results.finished(task, episode):
                 yield outcome
@@ -42,11 +40,11 @@ def evaluate(
         else:
             yield from _in_parallel(jobs, conditions, results, workers, max(cores // workers, 1))
     finally:
-        _last_runner.cache_clear()
+        _runners.cache_clear()
 
 
 def _run(task: str, episode: int, conditions: Conditions, results: Results | None) -> Outcome:
-    trial = _last_runner(task, conditions).run(episode)
+    trial = _runners(conditions).open(task).run(episode)
     if results:
         results.save(trial)
     return trial.outcome

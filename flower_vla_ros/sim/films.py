@@ -34,7 +34,9 @@ class Moment:
             np.vstack([camera() for camera in self.cameras]), (width // len(self.cameras) // 2 * 2, height)
         )
         picture = np.pad(np.hstack([overview, views]), ((0, 36), (0, 0), (0, 0)), constant_values=24)
-        cv2.putText(picture, self.caption, (12, height + 24), cv2.FONT_HERSHEY_SIMPLEX, 0.6, (255,) * 3, 1, cv2.LINE_AA)
+        font = cv2.FONT_HERSHEY_SIMPLEX
+        scale = min(0.6, (picture.shape[1] - 24) / max(cv2.getTextSize(self.caption, font, 1, 1)[0][0], 1))
+        cv2.putText(picture, self.caption, (12, height + 24), font, scale, (255,) * 3, 1, cv2.LINE_AA)
         return picture.astype(np.uint8)
 
 

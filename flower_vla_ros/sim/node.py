@@ -3,6 +3,7 @@
 import array
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from std_msgs.msg import Bool, Float64MultiArray, Header, String
 from std_srvs.srv import Trigger
 from trajectory_msgs.msg import JointTrajectory
 
+from flower_vla_ros.control.inputs import Frame
 from flower_vla_ros.documents import Frozen
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import checked_array
@@ -49,19 +51,26 @@ class Settings(Frozen):
     camera_rate_hz: float = Field(30, ge=0.1, le=100)
     episodes: int | None = Field(None, ge=0)
     clock: bool = False
+    lockstep: bool = False
     real_time_factor: float = Field(1, ge=0.01, le=100)
 
     @model_validator(mode="after")
     def _keeps_wall_time(self) -> "Settings":
-        if self.real_time_factor != 1 and not self.clock:
+        if self.real_time_factor != 1 and not (self.clock or self.lockstep):
             raise ValueError("a real-time factor needs simulation time. Add --clock, and use_sim_time:=true elsewhere.")
         return self
 
 
 class SimNode(Node):
-    def __init__(self, settings: Settings, on_finished: Callable[[], None] = lambda: None, **options: Any) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        on_finished: Callable[[], None] = lambda: None,
+        world: World | None = None,
+        **options: Any,
+    ) -> None:
         """`on_finished` is called after the last of `settings.episodes`. `options` are those of rclpy's Node."""
-        self.world = World(find_task(settings.task))
+        self.world = world or World(find_task(settings.task))
         # Fails now if there is no OpenGL, and keeps the first frame's cost out of the running clock.
         self.world.render("primary", settings.width, settings.height)
         super().__init__("sim", **options)
@@ -76,31 +85,36 @@ class SimNode(Node):
         self._policy_reset: Any = self.create_client(Trigger, "flower_vla/reset")
         self._due_ns: dict[str, float] = {}
         self._stepped_ns = time.monotonic_ns()
+        self._quiet_until_ns = 0
         self.reset()
         self.create_service(Trigger, "~/reset", lambda *_: Trigger.Response(success=True, message=self.reset()))
         period_s = STEP_NS / 1e9 / settings.real_time_factor
-        self.create_timer(period_s, self._tick, clock=Clock(clock_type=ClockType.STEADY_TIME))
+        self.timer = self.create_timer(period_s, self._tick, clock=Clock(clock_type=ClockType.STEADY_TIME))
 
     def reset(self) -> str:
         """Begins the next episode, and returns its instruction."""
         seed, episode = (self.get_parameter(name).value for name in ("seed", "episode"))
         self.set_parameters([Parameter("episode", value=episode + 1)])
         self.episodes.begin(seed, episode)
-        self._quiet_until_ns = self.world.time_ns + _QUIET_NS if self.world.time_ns else 0
-        if self.world.time_ns and self._policy_reset.service_is_ready():
-            self._policy_reset.call_async(Trigger.Request())
         instruction = self.world.layout.instruction
         self._success.publish(Bool(data=False))
-        self._instruction.publish(String(data=instruction))
+        self._announce_episode()
         self.get_logger().info(f"Seed {seed}, episode {episode}: {instruction}")
         return instruction
+
+    def _announce_episode(self) -> None:
+        if self.world.time_ns:
+            self._quiet_until_ns = self.world.time_ns + _QUIET_NS
+            if self._policy_reset.service_is_ready():
+                self._policy_reset.call_async(Trigger.Request())
+        self._instruction.publish(String(data=self.world.layout.instruction))
 
     def _advertise(self) -> None:
         profile, effector = self._profile, self._profile.end_effector
         self._cameras = {
             role: self.create_publisher(Image, camera.topic, 2) for role, camera in profile.cameras.items()
         }
-        self._overview = self.create_publisher(Image, "overview_camera/image_raw", 2)
+        self._cameras["overview"] = self.create_publisher(Image, "overview_camera/image_raw", 2)
         self._joints = self.create_publisher(JointState, profile.joint_states[0].topic, 10)
         self._pose = effector and effector.pose_topic and self.create_publisher(PoseStamped, effector.pose_topic, 10)
         self._time = self.create_publisher(ClockMessage, "/clock", 10) if self._settings.clock else None
@@ -124,20 +138,17 @@ class SimNode(Node):
         kinds = (JointTrajectory, JointState, Float64MultiArray, Twist, TwistStamped, PoseStamped)
         for stream in streams:
             kind = next(kind for kind in kinds if kind.__name__ == stream.type)
-            self.create_subscription(kind, stream.topic, self._receiver(stream), 1)
+            self.create_subscription(kind, stream.topic, partial(self._receive, stream), 1)
 
-    def _receiver(self, stream: Stream) -> Callable[[Any], None]:
-        def receive(message: Any) -> None:
-            if self.world.time_ns < self._quiet_until_ns:
-                return
-            try:
-                self._obey(stream, message)
-            except FlowerError as error:
-                self.get_logger().error(f"Ignored a command on {stream.topic}: {error}", throttle_duration_sec=1)
-            else:
-                self.episodes.note_command()
-
-        return receive
+    def _receive(self, stream: Stream, message: Any) -> None:
+        if self.world.time_ns < self._quiet_until_ns:
+            return
+        try:
+            self._obey(stream, message)
+        except FlowerError as error:
+            self.get_logger().error(f"Ignored a command on {stream.topic}: {error}", throttle_duration_sec=1)
+        else:
+            self.episodes.note_command()
 
     def _obey(self, stream: Stream, message: Any) -> None:
         age_s = (self._now_ns() - stamp_ns(message)) / 1e9 if stamp_ns(message) else 0.0
@@ -164,6 +175,10 @@ class SimNode(Node):
     def _now_ns(self) -> int:
         return _CLOCK_START_NS + self.world.time_ns if self._time else time.time_ns()
 
+    def _stamp(self) -> Time:
+        seconds, nanoseconds = divmod(self._now_ns(), 10**9)
+        return Time(sec=seconds, nanosec=nanoseconds)
+
     def _tick(self) -> None:
         # Simulation time may fall behind on a slow machine. Wall time may not, so the physics catches up with it.
         steps = 1 if self._time else round((time.monotonic_ns() - self._stepped_ns) / STEP_NS)
@@ -171,8 +186,10 @@ class SimNode(Node):
             return
         self._stepped_ns += steps * STEP_NS
         self.world.step(min(steps, _MAX_CATCH_UP_STEPS))
-        seconds, nanoseconds = divmod(self._now_ns(), 10**9)
-        self._publish(Time(sec=seconds, nanosec=nanoseconds))
+        self._publish(self._stamp())
+        self._keep_score()
+
+    def _keep_score(self) -> None:
         if score := self.episodes.judge():
             self._success.publish(Bool(data=score.success))
             verdict = "succeeded" if score.success else "ran out of time"
@@ -184,36 +201,50 @@ class SimNode(Node):
                 self.reset()
 
     def _publish(self, stamp: Time) -> None:
-        world, settings = self.world, self._settings
-        if self._time:
-            self._time.publish(ClockMessage(clock=stamp))
-        if world.time_ns < self._quiet_until_ns:
+        self._publish_clock(stamp)
+        if self.world.time_ns < self._quiet_until_ns:
             return
-        frames_due = self._is_due("cameras", 1e9 / settings.camera_rate_hz)
+        frames_due = self._is_due("cameras", 1e9 / self._settings.camera_rate_hz)
         # Each frame has a joint state of its own moment, as in the recordings that a policy learnt from.
         if self._is_due("state", _STATE_PERIOD_NS) or frames_due:
-            joints = JointState(header=Header(stamp=stamp), name=world.task.robot.joints)
-            joints.position, joints.velocity = world.joint_positions.tolist(), world.joint_velocities.tolist()
-            self._joints.publish(joints)
-            if self._pose:
-                message, tool = PoseStamped(header=Header(stamp=stamp, frame_id="base_link")), world.tool_pose
-                place, turn = message.pose.position, message.pose.orientation
-                place.x, place.y, place.z = tool.position.tolist()
-                turn.x, turn.y, turn.z, turn.w = tool.quaternion.tolist()
-                self._pose.publish(message)
-        for role, publisher in self._cameras.items() if frames_due else ():
-            self._show(publisher, role, (settings.width, settings.height), stamp)
+            self._publish_state(stamp)
+        for role, frame in self._photographs().items() if frames_due else ():
+            self._show(role, frame, stamp)
+        self._film(stamp)
+
+    def _publish_clock(self, stamp: Time) -> None:
+        if self._time:
+            self._time.publish(ClockMessage(clock=stamp))
+
+    def _publish_state(self, stamp: Time) -> None:
+        world = self.world
+        joints = JointState(header=Header(stamp=stamp), name=world.task.robot.joints)
+        joints.position, joints.velocity = world.joint_positions.tolist(), world.joint_velocities.tolist()
+        self._joints.publish(joints)
+        if self._pose:
+            message, tool = PoseStamped(header=Header(stamp=stamp, frame_id="base_link")), world.tool_pose
+            place, turn = message.pose.position, message.pose.orientation
+            place.x, place.y, place.z = tool.position.tolist()
+            turn.x, turn.y, turn.z, turn.w = tool.quaternion.tolist()
+            self._pose.publish(message)
+
+    def _photographs(self) -> dict[str, Frame]:
+        size = self._settings.width, self._settings.height
+        return {role: self.world.photograph(role, *size) for role in self._profile.cameras}
+
+    def _film(self, stamp: Time) -> None:
         if self._is_due("overview", 1e9 / FILM_RATE_HZ):
             self.episodes.photograph()
-            self._show(self._overview, "overview", OVERVIEW_SIZE, stamp)
+            self._show("overview", self.world.photograph("overview", *OVERVIEW_SIZE), stamp)
 
-    def _show(self, publisher: Any, camera: str, size: tuple[int, int], stamp: Time) -> None:
-        if publisher.get_subscription_count():
-            header, (width, height) = Header(stamp=stamp, frame_id=f"{camera}_camera"), size
+    def _show(self, camera: str, frame: Frame, stamp: Time) -> None:
+        if self._cameras[camera].get_subscription_count():
+            header, pixels = Header(stamp=stamp, frame_id=f"{camera}_camera"), frame()
+            height, width, _ = pixels.shape
             image = Image(header=header, width=width, height=height, encoding="rgb8", step=3 * width)
             # rclpy takes an array as it is, but checks any other sequence byte by byte.
-            image.data = array.array("B", self.world.render(camera, width, height).tobytes())
-            publisher.publish(image)
+            image.data = array.array("B", pixels.tobytes())
+            self._cameras[camera].publish(image)
 
     def _is_due(self, name: str, period_ns: float) -> bool:
         now_ns = self.world.time_ns

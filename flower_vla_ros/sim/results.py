@@ -9,28 +9,36 @@ from typing import Any
 
 from flower_vla_ros.documents import read_json, validate
 from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.loading import is_remote
 from flower_vla_ros.models.sources import locate
 from flower_vla_ros.sim.films import atomic, write_video
+from flower_vla_ros.sim.libero.protocols import suite_of
 from flower_vla_ros.sim.trials import Conditions, Outcome, Trial
 
 FORMAT_VERSION = 1
 
 
 def summarise(conditions: Conditions, outcomes: Sequence[Outcome]) -> dict[str, Any]:
-    """The figures of all episodes together, and under `tasks` those of each task."""
+    """The figures of all episodes together, under `tasks` of each task, and under `suites` of LIBERO's."""
     tasks: dict[str, list[Outcome]] = {}
     for outcome in sorted(outcomes, key=lambda outcome: (outcome.task, outcome.episode)):
         tasks.setdefault(outcome.task, []).append(outcome)
     by_task = {
         name: {
             "action_space": ran[0].action_space,
+            **({"instruction": ran[0].instruction} if suite_of(name) else {}),
             **_figures(ran),
             "failed_episodes": [outcome.episode for outcome in ran if not outcome.success],
             "stop_reasons": sorted({outcome.stop_reason for outcome in ran if outcome.stop_reason}),
         }
         for name, ran in tasks.items()
     }
-    return {"version": FORMAT_VERSION, **_figures(outcomes), "conditions": conditions.model_dump(), "tasks": by_task}
+    suites = {
+        suite: _figures([outcome for outcome in outcomes if suite_of(outcome.task) == suite])
+        for suite in dict.fromkeys(filter(None, map(suite_of, tasks)))
+    }
+    summary = {"version": FORMAT_VERSION, **_figures(outcomes), "conditions": conditions.model_dump()}
+    return summary | {"tasks": by_task, "suites": suites}
 
 
 def _figures(outcomes: Sequence[Outcome]) -> dict[str, Any]:
@@ -89,7 +97,7 @@ class Results:
 
 def _fingerprint(conditions: Conditions) -> str:
     """Changes when the checkpoint is trained further in the same place."""
-    if conditions.checkpoint == "expert":
+    if conditions.checkpoint == "expert" or is_remote(conditions.checkpoint):
         return ""
     source = locate(conditions.checkpoint)
     path = source.path

@@ -1,8 +1,9 @@
 """One episode of a policy, through the node's own controller, on a simulated clock."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 from pydantic import Field
@@ -11,12 +12,10 @@ from flower_vla_ros.control.controller import Controller, Now
 from flower_vla_ros.control.inputs import Frame
 from flower_vla_ros.control.scheduler import Mode, Request, Schedule
 from flower_vla_ros.documents import Frozen
-from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import ActionChunk, Floats, Policy
-from flower_vla_ros.sim.environments import Environment, MujocoEnvironment
-from flower_vla_ros.sim.expert_policy import ExpertPolicy
+from flower_vla_ros.robots.streams import Values
+from flower_vla_ros.sim.environments import Environment, Reading
 from flower_vla_ros.sim.films import FILM_RATE_HZ, OVERVIEW_SIZE, Moment
-from flower_vla_ros.sim.scenes import choose_action_space, find_task
 
 _START_NS = 10**9
 """A stamp of 0 means none."""
@@ -30,11 +29,17 @@ class Conditions(Frozen):
     preset: str | None = None
     stats: str | None = None
     device: str | None = None
+    dtype: str | None = None
+    via: Literal["direct", "ros"] = "direct"
     seed: int = Field(0, ge=0)
     mode: Mode = "auto"
     delay_ms: float = Field(0, ge=0, le=10_000)
     wrong_instruction: bool = False
     blank_cameras: bool = False
+
+    def seed_of(self, episode: int) -> int:
+        """Each episode has its own, so that neither their order nor their process matters."""
+        return int(np.random.SeedSequence((self.seed, episode)).generate_state(1)[0])
 
 
 class Outcome(Frozen):
@@ -58,6 +63,40 @@ class Runner(Protocol):
     def run(self, episode: int) -> Trial: ...
 
 
+class Pilot(Protocol):
+    """Whatever turns one moment into a command."""
+
+    controller: Controller
+
+    def command(self, reading: Reading, frames: Mapping[str, Frame]) -> Values | None:
+        """Called once in each command period. It returns what the robot has not already been told."""
+        ...
+
+
+class _DirectPilot:
+    def __init__(self, controller: Controller, policy: Policy, delay_ms: float) -> None:
+        self.controller, self._policy, self._delay_ns = controller, policy, round(delay_ms * 1e6)
+        self._time_ns = _START_NS
+        self._pending: tuple[int, Request, ActionChunk] | None = None
+
+    def command(self, reading: Reading, frames: Mapping[str, Frame]) -> Values | None:
+        controller, time_ns, now = self.controller, self._time_ns, Now(self._time_ns, self._time_ns)
+        self._time_ns += round(controller.profile.period_s * 1e9)
+        controller.on_joints(reading.joints, time_ns, now)
+        if reading.pose:
+            controller.inputs.pose.add(reading.pose, time_ns, time_ns)
+        for role, frame in frames.items():
+            controller.inputs.cameras[role].add(frame, time_ns, time_ns)
+        if time_ns == _START_NS:
+            controller.start(now)
+        if request := controller.request(now):
+            self._pending = time_ns + self._delay_ns, request, request.run(self._policy)
+        if self._pending and self._pending[0] <= time_ns:
+            controller.deliver(*self._pending[1:], now)
+            self._pending = None
+        return controller.tick(now)
+
+
 class DirectRunner:
     """Inference takes no simulated time beyond `delay_ms`, so the machine's speed changes no result."""
 
@@ -65,23 +104,27 @@ class DirectRunner:
         self._task, self._environment, self._policy, self._conditions = task, environment, policy, conditions
 
     def run(self, episode: int) -> Trial:
-        environment, conditions, spec = self._environment, self._conditions, self._policy.spec
-        assignment, period_s = environment.reset(conditions.seed, episode), environment.profile.period_s
-        noise_seed = int(np.random.SeedSequence((conditions.seed, episode)).generate_state(1)[0])
-        controller = Controller(
-            environment.profile, spec, Schedule(mode=conditions.mode, seed=noise_seed), simulated=True
-        )
-        controller.describe(environment.description)
-        controller.set_instruction(
-            assignment.wrong_instruction if conditions.wrong_instruction else assignment.instruction
-        )
+        conditions = self._conditions
+        assignment = self._environment.reset(conditions.seed, episode)
+        instruction = assignment.wrong_instruction if conditions.wrong_instruction else assignment.instruction
+        with self._pilot(Schedule(mode=conditions.mode, seed=conditions.seed_of(episode)), instruction) as pilot:
+            return self._fly(pilot, episode, assignment.time_limit_s)
 
-        pending: tuple[int, Request, ActionChunk] | None = None
+    @contextmanager
+    def _pilot(self, schedule: Schedule, instruction: str) -> Iterator[Pilot]:
+        controller = Controller(self._environment.profile, self._policy.spec, schedule, simulated=True)
+        controller.describe(self._environment.description)
+        controller.set_instruction(instruction)
+        yield _DirectPilot(controller, self._policy, self._conditions.delay_ms)
+
+    def _fly(self, pilot: Pilot, episode: int, time_limit_s: float) -> Trial:
+        environment, spec, controller = self._environment, self._policy.spec, pilot.controller
+        scheduler, period_s = controller.scheduler, environment.profile.period_s
+        assert scheduler
         film: list[Moment] = []
-        path, adoptions = [], []
-        for tick in range(round(assignment.time_limit_s / period_s) + 1):
-            time_ns = _START_NS + round(tick * period_s * 1e9)
-            now, reading = Now(time_ns, time_ns), environment.read()
+        path, adoptions, stop_reason = [], [], None
+        for tick in range(round(time_limit_s / period_s) + 1):
+            reading, plan = environment.read(), scheduler.plan
             path.append(reading.tool_in_world)
             frames = {role: self._frame(role) for role in spec.cameras}
             if tick * period_s * FILM_RATE_HZ >= len(film) - 1e-6:
@@ -89,22 +132,13 @@ class DirectRunner:
                 film.append(Moment(overview, list(frames.values()), controller.instruction))
             if reading.success:
                 break
-            controller.on_joints(reading.joints, time_ns, now)
-            if reading.pose:
-                controller.inputs.pose.add(reading.pose, time_ns, time_ns)
-            for role, frame in frames.items():
-                controller.inputs.cameras[role].add(frame, time_ns, time_ns)
-            if tick == 0:
-                controller.start(now)
-            if request := controller.request(now):
-                pending = time_ns + round(conditions.delay_ms * 1e6), request, request.run(self._policy)
-            if pending and pending[0] <= time_ns:
-                if controller.deliver(*pending[1:], now):
-                    adoptions.append(tick)
-                pending = None
+            command = pilot.command(reading, frames)
             if controller.authority == "stopped":
+                stop_reason = controller.stop_reason
                 break
-            environment.advance(controller.tick(now))
+            if scheduler.plan is not plan:
+                adoptions.append(tick)
+            environment.advance(command)
 
         assert spec.rate_hz
         outcome = Outcome(
@@ -115,7 +149,7 @@ class DirectRunner:
             success=reading.success,
             time_s=round(tick * period_s, 6),
             seam_jerks_m_s3=seam_jerks(np.array(path), adoptions[1:], period_s, 1 / spec.rate_hz),
-            stop_reason=controller.stop_reason or None,
+            stop_reason=stop_reason,
         )
         return Trial(outcome, film)
 
@@ -133,27 +167,3 @@ def seam_jerks(path: Floats, seams: Sequence[int], period_s: float, step_s: floa
     # Difference i is the first to include position i + 3, and a command at the seam first shows in the next position.
     windows = [jerks[max(seam - 2, 0) :][:width] for seam in seams]
     return tuple(round(float(window.max()), 3) for window in windows if len(window) == width)
-
-
-def open_runner(task_name: str, conditions: Conditions) -> Runner:
-    task = find_task(task_name)
-    environment, space = MujocoEnvironment(task), choose_action_space(task, conditions.action_space)
-    policy: Policy
-    if conditions.checkpoint == "expert":
-        if conditions.wrong_instruction or conditions.blank_cameras:
-            raise FlowerError(
-                "The expert reads the simulator's state, so a wrong instruction or blank cameras would test nothing. "
-                "Drop that option, or give a checkpoint."
-            )
-        policy = ExpertPolicy(task, lambda: environment.world.state, space)
-    else:
-        from flower_vla_ros.loading import load_policy
-
-        # A checkpoint for the arm may serve only the second of its spaces, so it is left to say which.
-        known = conditions.checkpoint == "demo" or len(task.robot.action_spaces) == 1
-        policy = load_policy(
-            conditions.checkpoint,
-            action_space=space if known else conditions.action_space,
-            **conditions.model_dump(include={"preset", "stats", "device"}),
-        )
-    return DirectRunner(task_name, environment, policy, conditions)

@@ -1,0 +1,1 @@
+"""Evaluation on the LIBERO benchmark."""

@@ -1,0 +1,64 @@
+"""One episode of a LIBERO task. As in the authors' evaluations, each action goes straight to the simulator."""
+
+from collections import deque
+from collections.abc import Callable
+
+import numpy as np
+
+from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.policy import Floats, Image, Observation, Policy
+from flower_vla_ros.sim.films import FILM_RATE_HZ, Moment
+from flower_vla_ros.sim.libero.protocols import RATE_HZ, protocol_for
+from flower_vla_ros.sim.libero.scene import Scene, libero_task
+from flower_vla_ros.sim.trials import Conditions, Outcome, Trial
+
+
+class LiberoRunner:
+    def __init__(self, task: str, load: Callable[[], Policy], conditions: Conditions) -> None:
+        # First, so that a missing LIBERO is found before gigabytes are downloaded.
+        self._name, self._task, self._conditions = task, libero_task(task), conditions
+        self._policy = load()
+        self._protocol = protocol_for(self._policy.spec)
+        self._scene = Scene(self._task, self._protocol.image_size)
+
+    def run(self, episode: int) -> Trial:
+        scene, protocol, spec = self._scene, self._protocol, self._policy.spec
+        instruction, seed = self._task.instruction, self._conditions.seed_of(episode)
+        scene.reset(episode, seed)
+        for left in reversed(range(protocol.settling_steps)):
+            views = scene.step(np.array([0.0] * 6 + [protocol.settling_gripper]), () if left else spec.cameras)
+        history = deque([views] * spec.frames, maxlen=spec.frames)
+        random, actions = np.random.default_rng(seed), deque[Floats]()
+        film, steps, stop_reason = [], 0, None
+        while steps < protocol.step_limits[self._task.suite]:
+            if steps % (RATE_HZ // FILM_RATE_HZ) == 0:
+                film.append(Moment(scene.photograph("primary"), [scene.photograph("wrist")], instruction))
+            if not actions:
+                images = {role: self._shown(np.stack([one[role] for one in history])) for role in spec.cameras}
+                noise = random.standard_normal(spec.noise_shape, np.float32) if spec.noise_shape else None
+                chunk = self._policy.predict(Observation(images, instruction), noise=noise).actions
+                if not np.isfinite(chunk).all():
+                    raise FlowerError("The policy returned a non-finite action. Check it, or try --dtype float32.")
+                actions.extend(chunk[: spec.play_steps])
+            # Drawing takes longer than the physics, and only the last frames before a prediction are used.
+            wanted = spec.cameras if len(actions) <= spec.frames else ()
+            history.append(scene.step(protocol.command(actions.popleft()), wanted))
+            steps += 1
+            if scene.success:
+                break
+        outcome = Outcome(
+            task=self._name,
+            episode=episode,
+            action_space=spec.action_space,
+            instruction=instruction,
+            success=scene.success,
+            time_s=steps / RATE_HZ,
+            seam_jerks_m_s3=(),
+            stop_reason=stop_reason,
+        )
+        return Trial(outcome, film)
+
+    def _shown(self, frames: Image) -> Image:
+        if self._conditions.blank_cameras:
+            return np.zeros_like(frames)
+        return frames[:, ::-1, ::-1].copy() if self._protocol.turns_images else frames
