@@ -1,8 +1,11 @@
 """`load_policy`: finds a checkpoint, and imports only the code that runs it."""
 
 import os
+import sys
 from typing import Any
 
+from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.models.openvla.files import is_openvla
 from flower_vla_ros.models.sources import locate
 from flower_vla_ros.policy import Policy
 
@@ -29,8 +32,8 @@ def load_policy(
     `device` and `dtype` default to the fastest that the machine has. `stats` names one of several sets of action
     statistics, or a file of them. `preset` says which published checkpoint this is a copy or a fine-tune of;
     `action_space`, `frequency` and `prompt`, a template with `{instruction}`, override it. Of a checkpoint trained
-    for several robots, the part for the profile named `robot` is preferred. docs/models.md lists the other `options`,
-    and docs/serving.md those of a server's client.
+    for several robots, the part for the profile named `robot` is preferred. docs/models.md and docs/openvla.md list
+    the other `options`, and docs/serving.md those of a server's client.
     """
     named = {"stats": stats, "preset": preset, "action_space": action_space, "frequency": frequency, "prompt": prompt}
     settings = {name: value for name, value in (named | options).items() if value is not None}
@@ -39,8 +42,16 @@ def load_policy(
 
         placing = {name: value for name, value in (("device", device), ("dtype", dtype)) if value not in (None, "auto")}
         return connect(os.fspath(checkpoint), settings | placing)
-    source = locate(checkpoint)
+    try:
+        if is_openvla(source := locate(checkpoint)):
+            from flower_vla_ros.models.openvla.load import load_openvla
 
-    from flower_vla_ros.models.flower.load import load_flower
+            return load_openvla(source, device, dtype, settings)
+        from flower_vla_ros.models.flower.load import load_flower
 
-    return load_flower(source, device, dtype, settings | {"robot": robot})
+        return load_flower(source, device, dtype, settings | {"robot": robot})
+    except ModuleNotFoundError as error:
+        raise FlowerError(
+            f"Running a checkpoint needs {error.name}, which {sys.executable} cannot import. Install the model extra, "
+            "with pip install '.[model]' in flower_vla_ros's folder, or pass the ws:// address of a server that has it."
+        ) from error

@@ -28,3 +28,10 @@ def release():
     event = threading.Event()
     yield event
     event.set()
+
+
+@pytest.fixture
+def stand_in_cuda(monkeypatch):
+    from support.cuda import stand_in_for_cuda
+
+    stand_in_for_cuda(monkeypatch)

@@ -19,6 +19,7 @@ from flower_vla_ros.policy import MAX_IMAGE_SIDE
 
 SUITES = (
     "model",
+    "openvla",
     "node",
     "server",
 )
@@ -70,4 +71,7 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
         try:
             return pool.submit(function, *arguments).result()
         except BrokenProcessPool:
-            raise FlowerError("The benchmark's process was killed. The full size needs 6 GiB of free memory.") from None
+            raise FlowerError(
+                "The benchmark's process was killed. At full size on a CPU, FLOWER needs 6 GiB of free memory, and "
+                "OpenVLA 16 GiB in bfloat16 or 31 GiB in float32."
+            ) from None

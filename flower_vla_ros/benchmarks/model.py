@@ -5,6 +5,7 @@ import resource
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -39,12 +40,41 @@ def write_checkpoint(folder: Path, settings: Settings) -> dict[str, Any]:
     return options | {"stats": "none", "action_space": space, "prompt": data.prompt, "frequency": data.frequency}
 
 
+def timed(name: str, call: Callable[[], object], runs: int) -> list[float]:
+    """Each call's seconds."""
+    durations_s = []
+    for _ in track(range(runs), name, console=Console(stderr=True), transient=True, auto_refresh=False):
+        started = time.perf_counter()
+        call()
+        durations_s.append(time.perf_counter() - started)
+    return durations_s
+
+
+def machine(device: Any) -> dict[str, Any]:
+    import torch
+
+    return {
+        "device": str(device),
+        "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else processor(),
+        "threads": torch.get_num_threads(),
+        "torch": str(torch.__version__),
+    }
+
+
+def peak_memory(device: Any) -> dict[str, float | None]:
+    import torch
+
+    host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return {
+        "gpu_memory_gib": round(torch.cuda.max_memory_reserved(device) / GIB, 2) if device.type == "cuda" else None,
+        "host_memory_gib": round(host_bytes / GIB, 2),
+    }
+
+
 def _measure(name: str, folder: Path, options: dict[str, Any], settings: Settings) -> tuple[Any, ...]:
     """What was measured, its figures, and the actions."""
     started = time.perf_counter()
     policy: Any = load_policy(folder, **options)
-
-    import torch
 
     from flower_vla_ros.models.flower.generated import INSTRUCTION
 
@@ -58,21 +88,12 @@ def _measure(name: str, folder: Path, options: dict[str, Any], settings: Setting
     actions = policy.predict_batch(observations, **inputs)[0].actions
     startup_s = time.perf_counter() - started
 
-    device, durations_s = policy.program.device, []
+    device = policy.program.device
     runs = settings.runs or DEFAULT_RUNS[device.type]
-    for _ in track(range(runs), name, console=Console(stderr=True), transient=True, auto_refresh=False):
-        started = time.perf_counter()
-        policy.predict_batch(observations, **inputs)
-        durations_s.append(time.perf_counter() - started)
-
-    on_gpu = device.type == "cuda"
-    host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    durations_s = timed(name, lambda: policy.predict_batch(observations, **inputs), runs)
     conditions = {
         "model": f"FLOWER, {policy.network.config.variant} variant, generated weights",
-        "device": str(device),
-        "hardware": torch.cuda.get_device_name(device) if on_gpu else processor(),
-        "threads": torch.get_num_threads(),
-        "torch": str(torch.__version__),
+        **machine(device),
         "chunk_length": spec.chunk_length,
         "runs": runs,
     }
@@ -81,8 +102,7 @@ def _measure(name: str, folder: Path, options: dict[str, Any], settings: Setting
         "dtype": str(policy.network.flow.dtype).removeprefix("torch."),
         **percentiles_ms(durations_s),
         "chunks_per_s": round(batch * runs / math.fsum(durations_s), 2),
-        "gpu_memory_gib": round(torch.cuda.max_memory_reserved(device) / GIB, 2) if on_gpu else None,
-        "host_memory_gib": round(host_bytes / GIB, 2),
+        **peak_memory(device),
         "startup_s": round(startup_s, 1),
     }
     return conditions, figures, actions

@@ -12,7 +12,7 @@ from flower_vla_ros.errors import FlowerError
 
 
 def command(
-    suite: Annotated[str, Argument(help="What to measure: model, node, server.")] = "model",
+    suite: Annotated[str, Argument(help="What to measure: model (FLOWER), openvla, node, server.")] = "model",
     size: Annotated[str, Option(help="full, or small for a quick trial.")] = "full",
     device: Device = "auto",
     dtype: Dtype = "auto",

@@ -24,9 +24,20 @@ WARM_UP_RUNS = 2
 RECOMPILE_LIMIT = 256
 
 
+def can_capture(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 def can_compile(device: torch.device) -> bool:
     """Triton supports Ampere and later. A CPU never compiles, so that it needs no C++ compiler."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0) and bool(find_spec("triton"))
+
+
+def should_compile(device: torch.device, *, large: bool, compiled: bool | None) -> bool:
+    """Only a `large` network repays it, unless the user's `compiled` says otherwise."""
+    if compiled and not can_compile(device):
+        raise FlowerError(f"compile=True needs Triton and an Ampere or later GPU, and the device is {device}. Omit it.")
+    return can_compile(device) and (large if compiled is None else compiled)
 
 
 def compile_blocks(blocks: Iterable[nn.Module], backend: str | Callable[..., Any] = "inductor") -> None:

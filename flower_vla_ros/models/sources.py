@@ -8,7 +8,14 @@ from pathlib import Path
 from flower_vla_ros.errors import FlowerError
 
 DEMO = Path(__file__).parent / "demo"
-DESCRIPTIONS = ("flower.json", "config.json", "config.yaml", ".hydra/config.yaml", "tokenizer.json")
+DESCRIPTIONS = (
+    "flower.json",
+    "config.json",
+    "config.yaml",
+    ".hydra/config.yaml",
+    "tokenizer.json",
+    "adapter_config.json",
+)
 """The small files that tell what a repository holds."""
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 _WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")

@@ -1,10 +1,14 @@
 """The map between the training data's units and the range -1 to 1 that a network works in."""
 
-import numpy as np
-from numpy.typing import ArrayLike
-from pydantic import AliasChoices, Field, model_validator
+from pathlib import Path
+from typing import Any
 
-from flower_vla_ros.documents import Frozen
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+from pydantic import AliasChoices, ConfigDict, Field, model_validator
+
+from flower_vla_ros.documents import Frozen, read_json
+from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import Floats
 
 EPSILON = 1e-8
@@ -35,6 +39,27 @@ class Statistics(Frozen):
         scaled = np.clip(2 * (values - low) / (self.high - low + EPSILON) - 1, -1, 1)
         return np.where(self.normalized or True, scaled, values).astype(np.float32)
 
-    def restore(self, values: ArrayLike) -> Floats:
+    def restore(self, values: ArrayLike, dtype: DTypeLike = np.float32) -> Floats:
         values, low = np.asarray(values, np.float64), np.array(self.low)
-        return np.where(self.normalized or True, (values + 1) / 2 * (self.high - low) + low, values).astype(np.float32)
+        return np.where(self.normalized or True, (values + 1) / 2 * (self.high - low) + low, values).astype(dtype)
+
+
+class Percentiles(Statistics):
+    """Files from the authors' data pipelines also hold means and extremes."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+def read_statistics(stats: str) -> tuple[str, Any, Path] | None:
+    """The name, the content and the file of the data set in `FILE` or `FILE:NAME`; None if there is no such file."""
+    file, _, name = stats.rpartition(":") if ":" in stats and not Path(stats).is_file() else (stats, "", "")
+    path = Path(file).expanduser()
+    if not path.is_file():
+        return None
+    data = read_json(path)
+    if isinstance(data, dict) and "action" not in data and all(isinstance(value, dict) for value in data.values()):
+        name = name or (next(iter(data)) if len(data) == 1 else "")
+        if name not in data:
+            raise FlowerError(f"{path} holds the data sets {list(data)}. Choose one with stats='{path}:NAME'.")
+        data = data[name]
+    return name, data if isinstance(data, dict) and "action" in data else {"action": data}, path

@@ -1,5 +1,6 @@
 """Tensors that are read one at a time, and networks that are built from them strictly."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +15,8 @@ from flower_vla_ros.errors import FlowerError
 
 Shape = tuple[int, ...]
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
+SMALL_MODEL_PARAMETERS = 50_000_000
+"""Below this, neither bfloat16 nor compiling gains enough to pay for its rounding or its start-up."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,10 @@ class Stored:
 
 
 Weights = Mapping[str, Stored]
+
+
+def is_small(weights: Weights) -> bool:
+    return sum(math.prod(stored.shape) for stored in weights.values()) < SMALL_MODEL_PARAMETERS
 
 
 def open_safetensors(path: Path) -> dict[str, Stored]:

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.devices import choose_dtype
-from flower_vla_ros.models.flower.load import SMALL_MODEL_PARAMETERS
+from flower_vla_ros.models.weights import SMALL_MODEL_PARAMETERS
 from flower_vla_ros.training.corpus import Corpus, Indices
 from flower_vla_ros.training.objective import Objective
 from flower_vla_ros.training.optimizers import build_optimizers, rate_share
@@ -76,7 +77,10 @@ class Trainer:
         """Trains to the next multiple of `STRIDE`, or `until` if that is sooner, and adds a line to `history`."""
         first, last = self.step, min(until, (self.step // STRIDE + 1) * STRIDE)
         self._model.train()
-        losses = torch.stack([self._take_step() for _ in range(first, last)]).mean(0)
+        # On a CPU, fused attention's backward pass in bfloat16 takes a third of a step.
+        slow_when_fused = self._accelerator.device.type == "cpu" and self._dtype == torch.bfloat16
+        with sdpa_kernel(SDPBackend.MATH) if slow_when_fused else nullcontext():
+            losses = torch.stack([self._take_step() for _ in range(first, last)]).mean(0)
         flow, mask = self._accelerator.reduce(losses, "mean").tolist()
         if not (math.isfinite(flow + mask) and all(weight.isfinite().all() for weight in self._trained.values())):
             raise FlowerError(

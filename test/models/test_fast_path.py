@@ -1,8 +1,7 @@
-"""The fast path. Without a GPU, a stand-in records and replays operations on fixed buffers, as a CUDA graph does."""
+"""The fast path. Without a GPU, it runs on a stand-in for CUDA graphs."""
 
 import contextlib
 import json
-import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,9 +9,8 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 from support.checkpoints import plain_spec, write_tiny_checkpoint
+from support.cuda import DeviceWatch, RecordedGraph
 from torch._dynamo.testing import CompileCounter
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from typer.testing import CliRunner
 
 from flower_vla_ros import FlowerError, Observation, load_policy
@@ -52,38 +50,6 @@ def actions(policy, seed, batch=1, camera=(24, 40)):
     return np.array([chunk.actions for chunk in policy.predict_batch(observations, noise=noise, prefix=prefix)])
 
 
-class RecordedGraph(TorchDispatchMode):
-    captures = 0
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-        RecordedGraph.captures += 1
-
-    def __torch_dispatch__(self, operation, _, args=(), kwargs=None):
-        self.calls.append((operation, args, kwargs or {}, operation(*args, **kwargs or {})))
-        return self.calls[-1][-1]
-
-    def pool(self):
-        return None
-
-    def replay(self):
-        for operation, args, kwargs, outputs in self.calls:
-            for old, new in zip(tree_leaves(outputs), tree_leaves(operation(*args, **kwargs)), strict=True):
-                if old.data_ptr() != new.data_ptr():
-                    old.copy_(new)
-
-
-@pytest.fixture
-def stand_in_cuda(monkeypatch):
-    stream = types.SimpleNamespace(device=CPU, synchronize=lambda: None)
-    parts = {"Stream": lambda _: stream, "CUDAGraph": RecordedGraph, "graph": lambda graph, **_: graph}
-    for name, part in (parts | dict.fromkeys(("device", "stream", "synchronize"), contextlib.nullcontext)).items():
-        monkeypatch.setattr(torch.cuda, name, part)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
-    monkeypatch.setattr(RecordedGraph, "captures", 0)
-
-
 @pytest.mark.usefixtures("stand_in_cuda")
 def test_one_graph_serves_every_input_from_any_thread(folder):
     plain, policy = load_policy(folder, device="cpu", fast=False), load_policy(folder, device="cpu")
@@ -108,25 +74,17 @@ def test_the_least_recently_used_graph_makes_room():
 
 
 def test_the_program_never_touches_the_host(folder):
-    """Meta tensors have no values, so reading one fails; and any tensor made from host data shows as a CPU one."""
-    policy, seen = load_policy(folder, device="cpu", fast=False), set()
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, operation, _, args=(), kwargs=None):
-            assert "lift_fresh" not in str(operation)
-            seen.update(leaf.device.type for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor))
-            return operation(*args, **kwargs or {})
-
+    policy, watch = load_policy(folder, device="cpu", fast=False), DeviceWatch()
     program = ChunkProgram(policy.network.to("meta"), policy.entry)
 
     def run(arrays, size):
         inputs = {name: torch.from_numpy(array).to("meta") for name, array in arrays.items()}
-        with torch.inference_mode(), Watch():
+        with torch.inference_mode(), watch:
             return np.zeros(program(inputs, size).shape)
 
     run.fixed_shapes, policy.runner = True, run
     actions(policy, 1, batch=2)
-    assert seen == {"meta"}
+    assert watch.seen == {"meta"}
 
 
 @pytest.mark.parametrize("folder", ["hoisted"], indirect=True)
@@ -211,9 +169,9 @@ def bench(*arguments):
 
 
 def test_bench_reports_both_paths(monkeypatch):
-    assert benchmark._in_new_process(abs, -2) == 2
+    assert benchmark.in_new_process(abs, -2) == 2
     # Each new process would spend seconds on importing torch.
-    monkeypatch.setattr(benchmark, "_in_new_process", lambda function, *arguments: function(*arguments))
+    monkeypatch.setattr(benchmark, "in_new_process", lambda function, *arguments: function(*arguments))
     options = ["--action-space", "bimanual_nav", "--views", "3", "--frames", "2", "--prefix", "--batch", "2"]
     report = json.loads(bench("--json", "--image-size", "32", "--camera-width", "48", *options).stdout)
     eager, default = report["results"]

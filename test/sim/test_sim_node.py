@@ -3,7 +3,6 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
 from subprocess import PIPE
 
 import numpy as np
@@ -17,6 +16,7 @@ from sensor_msgs.msg import Image, JointState
 from std_msgs.msg import Bool, Float64MultiArray, String
 from std_srvs.srv import Trigger
 from support.ros import PATIENCE_S, patient, running_node
+from support.simulator import run_for, simulator
 from trajectory_msgs.msg import JointTrajectory, JointTrajectoryPoint
 from typer.testing import CliRunner
 
@@ -30,30 +30,13 @@ from flower_vla_ros.ros.runtime import LATCHED
 from flower_vla_ros.sim.drives import COMMAND_TIMEOUT_S
 from flower_vla_ros.sim.expert_policy import ExpertPolicy
 from flower_vla_ros.sim.films import check_gif_path
-from flower_vla_ros.sim.node import Settings, SimNode
 from flower_vla_ros.sim.scenes import ARM, draw_layout, episode_random
-
-
-@contextmanager
-def simulator(graph, **settings):
-    node = SimNode(Settings(**settings), namespace=graph.namespace)
-    graph.executor.add_node(node)
-    try:
-        yield node
-    finally:
-        graph.executor.remove_node(node)
-        node.destroy_node()
 
 
 @pytest.fixture
 def sim(graph):
     with simulator(graph, task="arm-pick", clock=True, real_time_factor=5) as node:
         yield node
-
-
-def run_for(graph, world, simulated_s):
-    end_ns = world.time_ns + simulated_s * 1e9
-    graph.wait_for(lambda: world.time_ns >= end_ns)
 
 
 def start_command(graph, *options):

@@ -11,7 +11,7 @@ from flower_vla_ros.models.flower import presets
 from flower_vla_ros.models.flower.checkpoint import Entry, check_space
 from flower_vla_ros.models.flower.options import Options
 from flower_vla_ros.models.flower.published import Published
-from flower_vla_ros.models.statistics import Statistics
+from flower_vla_ros.models.statistics import Percentiles, read_statistics
 from flower_vla_ros.policy import ACTION_SPACES, Dimension
 
 RAW = "none"
@@ -19,19 +19,13 @@ PERCENTILES = Path(__file__).with_name("percentiles.json")
 _SPACE_OF_WIDTH = {width: name for name, width in ACTION_SPACES.items()}
 
 
-class _Percentiles(Statistics):
-    """Files from the authors' data pipeline also hold means and extremes."""
-
-    model_config = ConfigDict(extra="ignore")
-
-
 class Training(Frozen):
     """What is known of the data that a checkpoint was trained on. A statistics file has these keys."""
 
     model_config = ConfigDict(extra="ignore")
 
-    action: _Percentiles | None = None
-    state: _Percentiles | None = Field(None, validation_alias=AliasChoices("state", "proprio"))
+    action: Percentiles | None = None
+    state: Percentiles | None = Field(None, validation_alias=AliasChoices("state", "proprio"))
     action_space: str | None = None
     prompt: str | None = None
     frequency: float | None = None
@@ -40,18 +34,10 @@ class Training(Frozen):
 
 
 def _read_statistics(stats: str) -> Training:
-    """`FILE`, or `FILE:NAME` for one of several data sets in it."""
-    file, _, name = stats.rpartition(":") if ":" in stats and not Path(stats).is_file() else (stats, "", "")
-    path = Path(file).expanduser()
-    if not path.is_file():
+    if not (found := read_statistics(stats)):
         raise FlowerError(f"stats is {stats!r}, which is no file. {_choices()}")
-    data = read_json(path)
-    if isinstance(data, dict) and "action" not in data and all(isinstance(value, dict) for value in data.values()):
-        name = name or (next(iter(data)) if len(data) == 1 else "")
-        if name not in data:
-            raise FlowerError(f"{path} holds the data sets {list(data)}. Choose one with stats='{path}:NAME'.")
-        data = data[name]
-    training = validate(Training, data if isinstance(data, dict) and "action" in data else {"action": data}, path)
+    _, data, path = found
+    training = validate(Training, data, path)
     if training.action is None:
         raise FlowerError(f"{path}: action is empty. Give its p01 and p99.")
     return training

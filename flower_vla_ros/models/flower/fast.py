@@ -3,9 +3,8 @@
 import numpy as np
 import torch
 
-from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.flower.policy import FlowerPolicy
-from flower_vla_ros.models.graphs import GraphRunner, can_compile, compile_blocks
+from flower_vla_ros.models.graphs import GraphRunner, compile_blocks, should_compile
 from flower_vla_ros.models.packing import can_pack, pack_linears
 from flower_vla_ros.models.probe import check_probe, probe_image
 from flower_vla_ros.policy import Floats
@@ -36,8 +35,7 @@ def _probe(policy: FlowerPolicy, image_seed: int, seed: int) -> Floats:
 def accelerate(policy: FlowerPolicy, *, large: bool, compiled: bool | None) -> None:
     """Only a `large` network repays packed weights and, unless `compiled` says otherwise, compiled blocks."""
     network, device, dtype = policy.network, policy.program.device, policy.network.flow.dtype
-    if compiled and not can_compile(device):
-        raise FlowerError(f"compile=True needs Triton and an Ampere or later GPU, and the device is {device}. Omit it.")
+    compiling = should_compile(device, large=large, compiled=compiled)
     plain = _probe(policy, image_seed=0, seed=0)
     policy.program.hoist()
     # The tower's activations have their channels last, and each convolution would convert its weight to match.
@@ -46,7 +44,7 @@ def accelerate(policy: FlowerPolicy, *, large: bool, compiled: bool | None) -> N
     if large and can_pack(device, dtype):
         pack_linears(network.flow.blocks, policy.spec.chunk_length)
     if device.type == "cuda":
-        if can_compile(device) and (large if compiled is None else compiled):
+        if compiling:
             compile_blocks(network.repeated_blocks())
         policy.runner = GraphRunner(policy.program, device)
         # Captured on other inputs, so that the comparison finds any that a replay fails to renew.

@@ -1,6 +1,5 @@
 """Turns a checkpoint and the user's options into a running FLOWER policy."""
 
-import math
 import os
 from dataclasses import replace
 from typing import Any
@@ -18,10 +17,7 @@ from flower_vla_ros.models.flower.options import Options
 from flower_vla_ros.models.flower.policy import FlowerPolicy
 from flower_vla_ros.models.flower.published import open_published
 from flower_vla_ros.models.sources import DEMO, Source, locate
-from flower_vla_ros.models.weights import Stored
-
-SMALL_MODEL_PARAMETERS = 50_000_000
-"""Below this, neither bfloat16 nor compiling gains enough to pay for its rounding or its start-up."""
+from flower_vla_ros.models.weights import Stored, is_small
 
 
 def choose_entry(checkpoint: Checkpoint, options: Options) -> Entry:
@@ -92,7 +88,7 @@ def load_flower(source: Source, device: str | None, dtype: str | None, settings:
         entry = published_entry(model, options)
     checkpoint, entry = _adjusted_checkpoint(checkpoint, options), _adjusted_entry(entry, options)
     check_entry(checkpoint.config, entry)
-    small = sum(math.prod(stored.shape) for stored in checkpoint.weights.values()) < SMALL_MODEL_PARAMETERS
+    small = is_small(checkpoint.weights)
     network = checkpoint.network(place, torch.float32 if small and dtype in AUTOMATIC else precision).requires_grad_(
         False
     )

@@ -6,10 +6,17 @@ from typing import Any
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.flower.config import Variant
 from flower_vla_ros.models.flower.text import PLACEHOLDER, prompt_template
-from flower_vla_ros.policy import Dimension, RotationForm
+from flower_vla_ros.models.meanings import (
+    BRIDGE,
+    ONE_OPEN,
+    Dimensions,
+    end_effector,
+    gripper,
+    libero,
+    unitless_end_effector,
+)
+from flower_vla_ros.policy import Dimension
 
-Dimensions = tuple[Dimension, ...]
-EEF_NAMES = ("x", "y", "z", "rx", "ry", "rz")
 DELTA = "Delta End-Effector"
 CALVIN_FREQUENCY = 3.0
 CALVIN_PROMPTS = {
@@ -22,41 +29,19 @@ CALVIN_PROMPTS = {
 }
 
 
-def _gripper(column: int, name: str = "gripper", **sense: Any) -> Dimension:
-    return Dimension(name=name, column=column, quantity="gripper", **sense)
-
-
-def _end_effector(metres: float, radians: float, form: RotationForm, adds_to: Any, **gripper: Any) -> Dimensions:
-    shift = {"quantity": "translation", "unit": "m", "scale": metres}
-    turn = {"quantity": "rotation", "unit": "rad", "scale": radians, "rotation": form}
-    motion = [
-        {"name": name, "column": column, "frame": "base", "adds_to": adds_to, **(shift if column < 3 else turn)}
-        for column, name in enumerate(EEF_NAMES)
-    ]
-    return (*map(Dimension.model_validate, motion), _gripper(6, **gripper))
-
-
-def _unitless_end_effector(**gripper: Any) -> Dimensions:
-    motion = [
-        Dimension(name=n, column=i, quantity="translation" if i < 3 else "rotation") for i, n in enumerate(EEF_NAMES)
-    ]
-    return (*motion, _gripper(6, **gripper))
-
-
-def _arm(joints: int, prefix: str = "", first: int = 0, **gripper: Any) -> Dimensions:
+def _arm(joints: int, prefix: str = "", first: int = 0, **sense: Any) -> Dimensions:
     angles = [
         Dimension(name=f"{prefix}joint{n + 1}", column=first + n, quantity="joint", unit="rad") for n in range(joints)
     ]
-    return (*angles, _gripper(first + joints, f"{prefix}gripper", **gripper))
+    return (*angles, gripper(first + joints, f"{prefix}gripper", **sense))
 
 
-_ONE_OPEN: dict[str, Any] = {"open": 1, "closed": 0}
-_ALOHA = (*_arm(6, "left_", **_ONE_OPEN), *_arm(6, "right_", 7, **_ONE_OPEN))
+_ALOHA = (*_arm(6, "left_", **ONE_OPEN), *_arm(6, "right_", 7, **ONE_OPEN))
 _BASE = (
     Dimension(name="base_linear", column=14, quantity="velocity", unit="m/s"),
     Dimension(name="base_angular", column=15, quantity="velocity", unit="rad/s"),
 )
-_COLUMNS = {"eef_delta": _unitless_end_effector(), "joint_single": _arm(7), "bimanual_nav": _ALOHA + _BASE}
+_COLUMNS = {"eef_delta": unitless_end_effector(), "joint_single": _arm(7), "bimanual_nav": _ALOHA + _BASE}
 
 
 def gripper_columns(action_space: str) -> set[int]:
@@ -78,28 +63,22 @@ class DataSet:
     actions: Dimensions
 
 
-def _libero(**gripper: Any) -> Dimensions:
-    return _end_effector(0.05, 0.5, "rotation_vector", "measured", binary=True, **gripper)
-
-
 _PANDA_JOINTS = prompt_template("Franka Panda", "joint position")
 _VIPERX = prompt_template("ViperX", "joint position", arms=2)
-_PRET_LIBERO = DataSet("eef_delta", prompt_template("Franka Panda", DELTA.lower()), 10, 20, _libero(**_ONE_OPEN))
-# Bridge's actions are the motion that the arm made, so they add up to its path whatever a controller's lag.
-_BRIDGE = _end_effector(1, 1, "euler_xyz_difference", "target", binary=True, **_ONE_OPEN)
+_PRET_LIBERO = DataSet("eef_delta", prompt_template("Franka Panda", DELTA.lower()), 10, 20, libero(**ONE_OPEN))
 
 DATA_SETS = {
-    "bridge_dataset": DataSet("eef_delta", prompt_template("WidowX", DELTA), 5, 5, _BRIDGE),
+    "bridge_dataset": DataSet("eef_delta", prompt_template("WidowX", DELTA), 5, 5, BRIDGE),
     "fractal20220817_data": DataSet(
-        "eef_delta", prompt_template("XARM", DELTA), 3, 3, _unitless_end_effector(**_ONE_OPEN)
+        "eef_delta", prompt_template("XARM", DELTA), 3, 3, unitless_end_effector(**ONE_OPEN)
     ),
-    "eef_droid": DataSet("eef_delta", prompt_template("Franka", DELTA), 10, 15, _unitless_end_effector(**_ONE_OPEN)),
-    "dobbe": DataSet("eef_delta", prompt_template("Hello Stretch", DELTA.lower()), 30, None, _unitless_end_effector()),
+    "eef_droid": DataSet("eef_delta", prompt_template("Franka", DELTA), 10, 15, unitless_end_effector(**ONE_OPEN)),
+    "dobbe": DataSet("eef_delta", prompt_template("Hello Stretch", DELTA.lower()), 30, None, unitless_end_effector()),
     "libero_10": _PRET_LIBERO,
     "libero_goal": _PRET_LIBERO,
     # DROID's joint data was trained with the end-effector prompt.
     "droid": DataSet("joint_single", prompt_template("Franka", DELTA), 15, 15, _arm(7, open=0, closed=1, binary=True)),
-    "kit_irl_real_kitchen_lang": DataSet("joint_single", _PANDA_JOINTS, 10, 10, _arm(7, **_ONE_OPEN)),
+    "kit_irl_real_kitchen_lang": DataSet("joint_single", _PANDA_JOINTS, 10, 10, _arm(7, **ONE_OPEN)),
     "robo_set": DataSet("joint_single", _PANDA_JOINTS, 5, 5, _arm(7)),
     "aloha_mobile": DataSet("bimanual_nav", _VIPERX, 50, 50, _ALOHA + _BASE),
     "aloha_play_dataset": DataSet("bimanual_nav", _VIPERX, 50, 50, _ALOHA),
@@ -117,9 +96,9 @@ class Preset:
 
 
 _CALVIN = Preset(
-    "calvin", 224, 30, _end_effector(0.02, 0.05, "euler_xyz_difference", "target", open=1, closed=-1, binary=True)
+    "calvin", 224, 30, end_effector(0.02, 0.05, "euler_xyz_difference", "target", open=1, closed=-1, binary=True)
 )
-_LIBERO = Preset("calvin", 112, 20, _libero(open=-1, closed=1))
+_LIBERO = Preset("calvin", 112, 20, libero(open=-1, closed=1))
 PRESETS = {
     "mbreuss/flower_vla_pret": Preset("pret", 224),
     **{f"mbreuss/flower_calvin_{split}": _CALVIN for split in ("abc", "abcd", "d")},

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.models.tokens import PLACEHOLDER, encode, open_tokenizer, train_on_bytes
 from flower_vla_ros.policy import checked_instruction
 
-PLACEHOLDER = "{instruction}"
 SPECIAL_TOKENS = ("<s>", "<pad>", "</s>", "<unk>")
 PAD_ID, UNKNOWN_ID = 1, 3
 BART_VOCABULARY = 50265
@@ -35,12 +35,7 @@ def fill_prompt(template: str, instruction: str) -> str:
 
 def read_tokenizer(path: Path) -> Tokenizer:
     """BART's tokenizer becomes Florence-2's, which differs only by its tags."""
-    try:
-        tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-    except Exception as error:  # The library raises nothing more specific.
-        raise FlowerError(f"Cannot read the tokenizer {path}: {error}. Copy or download it again.") from None
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
+    tokenizer = open_tokenizer(path)
     if tokenizer.get_vocab_size() == BART_VOCABULARY:
         tokenizer.add_special_tokens(list(FLORENCE_TAGS))
     return tokenizer
@@ -64,20 +59,11 @@ def word_tokenizer(prompts: Iterable[str]) -> Tokenizer:
 
 def byte_tokenizer(prompts: Iterable[str]) -> Tokenizer:
     """Takes any text, with one token for each word of `prompts`. It serves generated weights without a download."""
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(special_tokens=list(SPECIAL_TOKENS), initial_alphabet=alphabet, show_progress=False)
-    tokenizer.train_from_iterator(prompts, trainer)
-    return _with_markers(tokenizer)
+    return _with_markers(train_on_bytes(prompts, SPECIAL_TOKENS))
 
 
 def _token_ids(tokenizer: Tokenizer, prompt: str, length: int, truncate: bool) -> list[int]:
-    try:
-        prompt.encode()
-    except UnicodeEncodeError:
-        raise FlowerError(f"The prompt {prompt!a} is not valid Unicode. Pass the instruction as UTF-8.") from None
-    encoding = tokenizer.encode(prompt)
+    encoding = encode(tokenizer, prompt)
     ids = encoding.ids
     if UNKNOWN_ID in ids and isinstance(tokenizer.model, models.WordLevel):
         unknown = [prompt[slice(*span)] for span, id_ in zip(encoding.offsets, ids, strict=True) if id_ == UNKNOWN_ID]
