@@ -58,7 +58,7 @@ class CartesianLimiter:
     def step_motion(self, delta: Floats, dimensions: Mapping[str, Dimension], step_s: float) -> Floats:
         """How far the goal moves in a policy step that begins now."""
         from_measured = self._twist_timeout_s is None and any(d.adds_to == "measured" for d in dimensions.values())
-        start = self._measured if from_measured else self.goal
+        start = self._measured.moved(self._owed()) if from_measured else self.goal
         motion = self._outside_deadband(base_frame_motion(delta, dimensions, start.orientation) / step_s) * step_s
         return self.goal.motion_to(start.moved(motion)) if from_measured else motion
 
@@ -101,6 +101,12 @@ class CartesianLimiter:
 
     def freeze(self) -> None:
         self.goal, self._velocity = self._pose, np.zeros(6)
+
+    def _owed(self) -> Floats:
+        """Motion that this limiter, and not the arm, is behind with. The measured pose does not show it yet."""
+        unsent, unfollowed = self._pose.motion_to(self.goal), self._measured.motion_to(self._pose)
+        excess = [(p, float(np.linalg.norm(unsent[p]) - np.linalg.norm(unfollowed[p]))) for _, p, _ in self._parts]
+        return np.concatenate([_shortened(unsent[part], max(length, 0)) for part, length in excess])
 
     def _bound_goal(self, low: Floats, high: Floats) -> None:
         lead = self._measured.motion_to(self.goal)
