@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 from rcl_interfaces.msg import Log
@@ -12,6 +13,7 @@ from support.robots import GRIPPER, JOINTS, ScriptedPolicy, arm, arm_data, spec_
 from support.ros import StandInRobot, patient, running_node
 
 from flower_vla_ros.robots.streams import GOAL_TYPES
+from flower_vla_ros.ros import outputs
 
 ARM = "arm/joint_trajectory"
 OPEN = GRIPPER["open"]
@@ -43,7 +45,8 @@ def gripping(graph, kind="GripperCommand", found=OPEN, **gripper):
         graph.wait_for(lambda: robot.positions["j0"] == pytest.approx(mark))
         more_commands(graph, 3)
 
-    with running_node(graph, profile, policy):
+    with running_node(graph, profile, policy) as node:
+        ask.controller = node.controller
         yield ask
 
 
@@ -92,6 +95,22 @@ def test_a_start_sends_no_goal_to_an_open_hand_but_does_renew_a_grasp(graph, fou
             graph.wait_for(lambda wanted=goals * starts: len(server.running) >= len(wanted))
             graph.call("stop")
     assert server.positions == goals * 2
+
+
+def test_a_goal_that_was_waiting_is_not_sent_after_a_stop(graph, monkeypatch):
+    answers = iter([False])
+    server = c.GripperServer(graph.node, "GripperCommand", "hand", lambda _: next(answers, True))
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(outputs, "time", clock)
+    with gripping(graph, found=0.0, binary=True) as ask:
+        graph.start()
+        graph.wait_for(lambda: server.goals)
+        ask(1.0)
+        # Its turn comes just as the hold is sent.
+        clock.monotonic = lambda: 60 * (ask.controller.authority == "stopped")
+        graph.call("stop")
+        graph.spin_for(0.3)
+    assert server.positions == [0.0]
 
 
 @pytest.mark.parametrize("kind", GOAL_TYPES)

@@ -1,18 +1,24 @@
 """Each shipped profile's commands, over real rclpy, against the rules of the controllers that they are for."""
 
+import time
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import pytest
 from geometry_msgs.msg import TwistStamped
+from rclpy.qos import qos_profile_sensor_data
+from rosbags.rosbag2 import StoragePlugin, Writer
 from sensor_msgs.msg import JointState
 from std_msgs.msg import String
 from support import controllers as c
+from support.recordings import STORE
 from support.robots import ScriptedPolicy, spec_for
 from support.ros import StandInRobot, patient, running_node
+from support.training import finetune, read_samples, run
 
 from flower_vla_ros.robots.profile import load_profile, shipped_profiles
 from flower_vla_ros.robots.streams import BASE, TWIST
+from flower_vla_ros.ros import check
 from flower_vla_ros.ros.runtime import LATCHED
 from flower_vla_ros.ros.subscriptions import interface
 
@@ -197,3 +203,45 @@ def test_commands_keep_to_the_controllers_rules(graph, monkeypatch, name, space)
             assert graph.call("stop").success
             robot.wait_for(expected | opened | dict.fromkeys(VELOCITIES & robot.targets.keys(), 0))
             graph.wait_for(lambda: (count := len(robot.history), graph.spin_for(0.1)) and count == len(robot.history))
+
+
+@contextmanager
+def recording(graph, path, command):
+    """As `ros2 bag record`: the bytes of each of the command's topics that is published."""
+    heard, kinds = [], {}
+    for topic in command.split()[3:]:
+        for publisher in graph.node.get_publishers_info_by_topic(topic)[:1]:
+            kinds[topic] = publisher.topic_type
+            qos = LATCHED if publisher.qos_profile.durability == LATCHED.durability else qos_profile_sensor_data
+            keep = partial(lambda topic, data: heard.append((topic, time.time_ns(), data)), topic)
+            graph.node.create_subscription(interface(kinds[topic]), topic, keep, qos, raw=True)
+    graph.wait_for(lambda: {topic for topic, _, _ in heard} >= {t for t in kinds if not t.endswith("/commands")})
+    yield
+    with Writer(path, version=8, storage_plugin=StoragePlugin.MCAP) as writer:
+        connections = {topic: writer.add_connection(topic, kind, typestore=STORE) for topic, kind in kinds.items()}
+        for topic, received_ns, data in heard:
+            writer.write(connections[topic], received_ns, data)
+
+
+@pytest.mark.parametrize("name", shipped_profiles())
+def test_a_demonstration_through_the_node_is_recorded_trained_on_and_replayed(graph, monkeypatch, tmp_path, name):
+    c.carry_goals(monkeypatch)
+    bag, policy = tmp_path / "bag", tmp_path / "policy"
+    with checked_robot(graph, name) as (robot, _), running_node(graph, robot.profile, None) as node:
+        values, expected = wanted_motion(robot, robot.profile.teleop_channels, +1)
+        graph.wait_for_status("Ready")
+        with recording(graph, bag, check._record_command(node.node, robot.profile, node._inputs)):
+            lead(graph, robot, values)
+            graph.wait_for(lambda: "teleop" in graph.status or graph.call("start").success)
+            wait_for_motion(graph, robot, values, expected)
+            graph.spin_for(0.4)
+    report = finetune(bag, robot=name, steps=1, image_size=32, no_trim_idle=True, max_gap_s=5, output=policy)
+    (space,) = (key.partition("/")[2] for key in report["data"])
+    summary = run("replay", bag, robot=name, checkpoint=policy, plot=tmp_path / "plot.svg")
+    assert list(summary["channels"]) == [channel for channel in robot.profile.actions[space] if channel]
+    samples, _ = read_samples(bag, load_profile(name), space, trim_idle=False, max_gap_s=5)
+    last = dict(zip(summary["channels"], samples[-1].rows[0], strict=True))
+    joints = values.keys() & robot.home.keys()
+    assert {joint: last[joint] for joint in joints} == pytest.approx({joint: values[joint] for joint in joints})
+    for channel in values.keys() - joints:
+        assert sum(sample.rows[0][list(last).index(channel)] for sample in samples) / values[channel] > 0

@@ -1,4 +1,4 @@
-"""A camera driver: `python -m support.camera_process TOPIC`. After SIGUSR1 it repeats its last stamp."""
+"""A camera driver: `python -m support.camera_process TOPIC [best_effort]`. After SIGUSR1 it repeats its last stamp."""
 
 import signal
 import sys
@@ -7,6 +7,7 @@ import time
 
 import numpy as np
 from rclpy.node import Node
+from rclpy.qos import qos_profile_sensor_data
 from sensor_msgs.msg import Image
 from support.ros import image_message
 
@@ -17,7 +18,7 @@ if __name__ == "__main__":
     signal.signal(signal.SIGUSR1, lambda *_: frozen.set())
     with ros_context():
         node = Node("camera")
-        publisher = node.create_publisher(Image, sys.argv[1], 2)
+        publisher = node.create_publisher(Image, sys.argv[1], qos_profile_sensor_data if sys.argv[2:] else 2)
         message = image_message(np.zeros((480, 640, 3), np.uint8))
         while True:
             if not frozen.is_set():
