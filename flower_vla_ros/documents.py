@@ -11,6 +11,10 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from flower_vla_ros.errors import FlowerError
 
 MAX_DOCUMENT_BYTES = 4 << 20
+_YAML_HINT = (
+    "There or just above, use plain spaces, not tabs or no-break spaces, and quote any text that holds a colon or "
+    "begins with a symbol."
+)
 
 
 class Frozen(BaseModel):
@@ -26,14 +30,16 @@ class _TextLoader(yaml.BaseLoader):
     """Leaves scalars as text for the schema to convert, so that `no`, `010` and `1e-3` mean what their key expects."""
 
     def construct_scalar(self, node: Any) -> Any:
+        if node.tag.startswith("!"):
+            raise yaml.MarkedYAMLError(problem=f"{node.tag} would be dropped as a tag", problem_mark=node.start_mark)
         return None if not node.style and node.value in ("", "~", "null") else super().construct_scalar(node)
 
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
             if str(key.value) in seen:
-                problem = f"the key {key.value!r} appears twice; keep one"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                problem = f"the key {key.value!r} appears twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark, note="Keep one.")
             seen.add(str(key.value))
         mapping = super().construct_mapping(node, deep)
         merged = mapping.pop("<<", {})
@@ -58,7 +64,7 @@ def read_yaml(path: Path) -> Any:
         return yaml.load(read_bytes(path), _TextLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise FlowerError(f"{path}, line {line}: {error.problem}. Correct the YAML there.") from None
+        raise FlowerError(f"{path}, line {line}: {error.problem}. {error.note or _YAML_HINT}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise FlowerError(f"{path} is not YAML text ({str(error).splitlines()[0]}). Save it as UTF-8.") from None
 
@@ -81,11 +87,13 @@ def validate(model: type[FrozenT], data: Any, source: object) -> FrozenT:
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        raise FlowerError("\n".join(f"{source}: {_describe(fault)}" for fault in error.errors()[:20])) from None
+        # A list whose entries are faulty is also reported as too short.
+        faults = [f for f in error.errors() if f["type"] != "too_short" or len(f["input"]) < f["ctx"]["min_length"]]
+        raise FlowerError("\n".join(f"{source}: {_describe(fault)}" for fault in faults[:20])) from None
 
 
 def _describe(fault: Any) -> str:
-    key = ".".join(str(part) for part in fault["loc"])
+    key = ".".join(str(part) if str(part).isprintable() else repr(part) for part in fault["loc"])
     if fault["type"] == "missing":
         return f"{key} is missing, and has no default. Add it."
     if fault["type"] == "extra_forbidden":
@@ -93,5 +101,7 @@ def _describe(fault: Any) -> str:
     if fault["type"] == "value_error":
         return f"{key}: {fault['ctx']['error']}".removeprefix(": ")
     found = fault["input"]
+    if found is None:
+        return f"{key} has no value. Give it one." if key else "it is empty. Check that it is the right file."
     shown = f"a {type(found).__name__}" if isinstance(found, (dict, list)) else f"{found!r:.80}"
     return f"{key or 'the top level'}: found {shown}. {fault['msg']}."

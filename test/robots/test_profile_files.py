@@ -38,10 +38,13 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, content):
         (f"# é\n{CLEAN}".encode("latin-1"), "Save it as UTF-8"),
         (CLEAN.replace("100.0", "12,5").encode(), "command_rate_hz: found '12,5'"),
         (CLEAN.replace("100.0", "nan").encode(), "command_rate_hz"),
-        (b"", "the top level"),
+        (CLEAN.replace("rate_hz: ", "rate_hz:\xa0").encode(), "no-break spaces"),
+        (CLEAN.replace("  blend_s", "\xa0\xa0blend_s").encode(), r"(?s:.*)'\\xa0\\xa0blend_s' is not a known key"),
+        (CLEAN.replace("100.0", "").encode(), "command_rate_hz has no value"),
+        (b"", "it is empty"),
         (b"#" * (MAX_DOCUMENT_BYTES + 1), "larger than"),
     ],
-    ids=["duplicate", "tab", "latin-1", "comma", "nan", "empty", "huge"],
+    ids=["duplicate", "tab", "latin-1", "comma", "nan", "no-break space", "no-break indent", "blank", "empty", "huge"],
 )
 def test_a_faulty_file_is_named_with_the_cause(tmp_path, content, message):
     path = tmp_path / "robot.yaml"
@@ -74,6 +77,12 @@ def test_a_faulty_file_is_named_with_the_cause(tmp_path, content, message):
 def test_an_unsafe_or_contradictory_profile_is_refused(changes, message):
     with pytest.raises(FlowerError, match=message):
         arm(**changes)
+
+
+def test_a_fault_in_the_only_output_is_reported_once():
+    with pytest.raises(FlowerError) as error:
+        arm(outputs=[{"type": "PoseStamped"}])
+    assert str(error.value) == "arm.yaml: outputs.0.topic is missing, and has no default. Add it."
 
 
 def test_an_unknown_robot_lists_the_shipped_ones():
