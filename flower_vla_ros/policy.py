@@ -174,4 +174,6 @@ def checked_instruction(instruction: object) -> str:
         raise FlowerError(
             f"The instruction has {len(instruction)} characters; the limit is {MAX_INSTRUCTION_CHARACTERS}. Shorten it."
         )
+    if any("\ud800" <= character <= "\udfff" for character in instruction):
+        raise FlowerError("The instruction is not valid Unicode. Pass it as UTF-8.")
     return instruction

@@ -24,6 +24,7 @@ class ClientOptions(Frozen):
     ca_file: Path | None = None
     spec_file: Path | None = None
     deadline_s: float = Field(2.0, gt=0, le=3600)
+    action_space: str | None = Field(None, description="If given, the server's must be this.")
 
 
 class _Greetings:
@@ -58,6 +59,12 @@ class RemotePolicy(Policy):
         self.policy_timing: Any = None
         """What the server said of the last prediction."""
         weakref.finalize(self, self._link.close)
+        if options.action_space not in (None, self._spec.action_space):
+            self.close()
+            raise FlowerError(
+                f"action_space is {options.action_space}, but {url} serves {self._spec.action_space}. "
+                "Start the server with the same --action-space."
+            )
 
     @property
     def spec(self) -> PolicySpec:

@@ -136,7 +136,8 @@ def _left_s(end: float) -> float:
 
 def _cut(tcp: socket.socket) -> None:
     with suppress(OSError):
-        tcp.shutdown(socket.SHUT_RDWR)
+        # SSLSocket's own method first drops its encryption, under a thread that may still be sending.
+        socket.socket.shutdown(tcp, socket.SHUT_RDWR)
 
 
 def _address(url: str) -> tuple[str, int]:

@@ -39,9 +39,8 @@ class _ImpatientProtocol(H11Protocol):
 def bind(settings: Settings) -> socket.socket:
     """The port, taken but not yet listening: openpi's client retries a refused connection, but not a silent one."""
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)[
-            0
-        ]
+        choices = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = choices[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)

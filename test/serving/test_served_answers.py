@@ -1,0 +1,135 @@
+"""What comes back is what `predict` gives, whoever else is asking."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import msgpack
+import numpy as np
+import pytest
+from support.checkpoints import plain_spec, write_tiny_checkpoint
+from support.robots import ScriptedPolicy
+from support.serving import SPEC, client, exchange, fetch, frame, metric, raw_socket, reply, request, serving, wait_for
+from websockets.sync.client import connect
+
+from flower_vla_ros import Observation, load_policy
+from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.serving.batching import predict_all
+from flower_vla_ros.serving.protocol import Query
+from flower_vla_ros.serving.wire import pack
+
+
+@pytest.fixture(scope="module")
+def local(tmp_path_factory):
+    return load_policy(write_tiny_checkpoint(tmp_path_factory.mktemp("served") / "tiny", plain_spec(state=3, frames=2)))
+
+
+def query(policy, seed, height=32, width=32):
+    random = np.random.default_rng(seed)
+    images = {"primary": random.integers(0, 256, (2, height, width, 3), np.uint8), "wrist": frame(seed, height, width)}
+    prefix = random.uniform(-1, 1, (seed % 5, 7)) if seed % 5 else None
+    observation = Observation(images, "go " * (seed + 1), random.uniform(-1, 1, 3))
+    return Query(observation, random.standard_normal(policy.spec.noise_shape), prefix, min(seed % 5, 2))
+
+
+def actions(policy, one):
+    return predict_all(policy, [one])[0].actions
+
+
+def test_the_client_gets_the_local_spec_and_the_local_actions(local):
+    with serving(local) as url, client(url) as remote:
+        assert remote.spec == local.spec
+        for seed in range(5):
+            np.testing.assert_array_equal(actions(remote, query(local, seed)), actions(local, query(local, seed)))
+
+
+def test_frames_are_resized_before_they_are_sent(local):
+    large = query(local, 1, 480, 640)
+    with serving(local, max_message_bytes=20_000) as url, client(url) as remote:
+        np.testing.assert_allclose(actions(remote, large), actions(local, large), atol=1e-4)
+        view = remote.model_view(large.observation.images["wrist"])
+    assert abs(view.astype(int) - local.model_view(large.observation.images["wrist"])).max() <= 1
+
+
+def test_an_answer_does_not_depend_on_its_batch_nor_on_a_bad_request_in_it(local, monkeypatch, release):
+    queries = [query(local, seed, *size) for seed, size in enumerate([(32, 32), (48, 64)] * 4)]
+    messages = [one.message() for one in queries]
+    messages[3]["prompt"] = "too long " * 100
+    sizes, predict_batch = [], local.predict_batch
+
+    def held(observations, **sampling):
+        sizes.append(len(observations))
+        release.wait()
+        return predict_batch(observations, **sampling)
+
+    with serving(local) as url, ThreadPoolExecutor(9) as pool:
+        alone = [exchange(url, one.message())["actions"] for one in queries]
+        monkeypatch.setattr(local, "predict_batch", held)
+        pool.submit(exchange, url, messages[0])
+        wait_for(lambda: sizes)
+        replies = pool.map(lambda message: exchange(url, message), messages)
+        wait_for(lambda: metric(url, "flower_queue_length") == 8)
+        release.set()
+        replies = list(replies)
+    assert sizes[:2] == [1, 8]
+    assert "instruction" in replies.pop(3)
+    del alone[3]
+    np.testing.assert_allclose([one["actions"] for one in replies], alone, atol=2e-5)
+    assert abs(alone[0] - alone[1]).max() > 1e-2
+
+
+def test_health_and_metrics_answer_during_inference(echo):
+    with serving(echo) as url, raw_socket(url) as socket:
+        socket.send(pack(request("wait")))
+        wait_for(echo.waiting.is_set)
+        assert fetch(url, "/healthz") == (200, "OK\n")
+        assert (metric(url, "flower_connections"), metric(url, "flower_requests_total", status="200")) == (1, 0)
+        echo.release.set()
+        assert reply(socket)["actions"][0, 0] == 4
+        assert metric(url, "flower_requests_total", status="200") == 1
+
+
+def test_the_bytes_on_the_wire_are_openpis(echo):
+    image = {b"__ndarray__": True, b"data": frame().tobytes(), b"dtype": "|u1", b"shape": (32, 32, 3)}
+    steps = {b"__npgeneric__": True, b"data": 0, b"dtype": "<i8"}
+    with serving(echo) as url, connect(url, proxy=None) as socket:
+        metadata, replies = msgpack.unpackb(socket.recv()), []
+        for _ in range(2):
+            socket.send(msgpack.packb({"cameras": {"primary": image}, "prompt": "go", "delay_steps": steps}))
+            replies.append(msgpack.unpackb(socket.recv()))
+    assert {"cameras", "action_space", "rate_hz", "chunk_length"} <= set(metadata["spec"])
+    array = {b"__ndarray__": True, b"data": np.full((8, 7), 2.0).tobytes(), b"dtype": "<f8", b"shape": [8, 7]}
+    assert [one.pop("actions") for one in replies] == [array] * 2
+    assert [{key: set(timing) for key, timing in one.items()} for one in replies] == [
+        {"policy_timing": {"infer_ms"}, "server_timing": {"infer_ms"}},
+        {"policy_timing": {"infer_ms"}, "server_timing": {"infer_ms", "prev_total_ms"}},
+    ]
+
+
+def test_a_batch_has_a_limit_and_leaves_out_clients_that_have_left(echo):
+    with serving(echo, max_batch=2) as url, ThreadPoolExecutor(4) as pool:
+        echo.batches.clear()
+        pool.submit(exchange, url, request("wait"))
+        wait_for(echo.waiting.is_set)
+        with raw_socket(url) as leaver:
+            leaver.send(pack(request("left")))
+            wait_for(lambda: metric(url, "flower_queue_length") == 1)
+        wait_for(lambda: metric(url, "flower_queue_length") == 0)
+        replies = pool.map(lambda prompt: exchange(url, request(prompt)), ["a", "bb", "ccc"])
+        wait_for(lambda: metric(url, "flower_queue_length") == 3)
+        echo.release.set()
+        assert [one["actions"][0, 0] for one in replies] == [1, 2, 3]
+    assert list(map(len, echo.batches)) == [1, 2, 1]
+
+
+def failing(observation):
+    if observation.instruction == "crash":
+        raise RuntimeError("a secret path")
+    return np.nan if observation.instruction == "nan" else 0
+
+
+@pytest.mark.parametrize(("instruction", "cause"), [("crash", "failed with RuntimeError"), ("nan", "non-finite")])
+def test_a_failed_prediction_is_an_error_and_the_next_one_is_answered(instruction, cause):
+    with serving(ScriptedPolicy(SPEC, failing)) as url, client(url) as remote:
+        with pytest.raises(FlowerError, match=cause) as raised:
+            remote.predict(Observation({"primary": frame()}, instruction))
+        assert "secret" not in str(raised.value)
+        assert not remote.predict(Observation({"primary": frame()}, "go")).actions.any()

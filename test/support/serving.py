@@ -1,0 +1,166 @@
+"""Real servers on loopback: ours on a thread or as a process, and one that behaves as a stock openpi server does."""
+
+import http.client
+import json
+import subprocess
+import threading
+import time
+from contextlib import closing, contextmanager, suppress
+from queue import SimpleQueue
+from urllib.parse import urlsplit
+
+import numpy as np
+from prometheus_client.parser import text_string_to_metric_families
+from support.processes import module
+from support.robots import ScriptedPolicy
+from websockets.exceptions import ConnectionClosed
+from websockets.sync.client import connect
+from websockets.sync.server import serve
+
+from flower_vla_ros import Observation, load_policy
+from flower_vla_ros.policy import Dimension, PolicySpec
+from flower_vla_ros.serving.hosting import host
+from flower_vla_ros.serving.server import Server, bind
+from flower_vla_ros.serving.settings import checked_settings
+from flower_vla_ros.serving.wire import array_to_json, pack, unpack
+
+PATIENCE_S = 90
+TOKEN = "0123456789abcdef-secret"
+SPEC = PolicySpec(
+    action_space="eef_delta",
+    actions=[
+        *(Dimension(name=f"a{n}", column=n, quantity="translation" if n < 3 else "rotation") for n in range(6)),
+        Dimension(name="gripper", column=6, quantity="gripper", open=1, closed=0),
+    ],
+    cameras=("primary",),
+    image_size=32,
+    chunk_length=8,
+    play_steps=4,
+)
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + PATIENCE_S
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "Gave up waiting."
+        time.sleep(0.01)
+    return value
+
+
+def frame(seed=0, height=32, width=32):
+    return np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+
+
+class Echo(ScriptedPolicy):
+    """Every action is the length of the instruction. One that starts with "wait" blocks until `release` is set."""
+
+    def __init__(self, spec=SPEC):
+        super().__init__(spec, self._answer)
+        self.batches, self.waiting, self.release = [], threading.Event(), threading.Event()
+
+    def _answer(self, observation):
+        if observation.instruction.startswith("wait"):
+            self.waiting.set()
+            self.release.wait(PATIENCE_S)
+        return len(observation.instruction)
+
+    def predict_batch(self, observations, **sampling):
+        self.batches.append([observation.instruction for observation in observations])
+        return super().predict_batch(observations, **sampling)
+
+
+@contextmanager
+def serving(policy, **settings):
+    """The URL of our server, on a thread."""
+    settings, urls = checked_settings(**{"port": 0} | settings), SimpleQueue()
+    server = Server(host(policy), settings, urls.put)
+    with bind(settings) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            yield urls.get(timeout=PATIENCE_S)
+        finally:
+            server.should_exit = True
+            thread.join(PATIENCE_S)
+
+
+def announced_url(process):
+    return next(line.split()[-1] for line in process.stdout if line.startswith("Serving "))
+
+
+@contextmanager
+def server_process(checkpoint, *options, port=0):
+    arguments = ("serve", "--checkpoint", checkpoint, "--port", port, *options)
+    with module("flower_vla_ros", *arguments, stdout=subprocess.PIPE, text=True) as process:
+        yield process, announced_url(process)
+
+
+@contextmanager
+def stock_server(answer):
+    """Greets with an empty map, and reports a failure as a traceback in a text frame."""
+
+    def converse(socket):
+        with suppress(ConnectionClosed):
+            socket.send(pack({}))
+            for message in socket:
+                try:
+                    reply = pack(answer(unpack(message)))
+                except KeyError as error:
+                    socket.send(f"Traceback (most recent call last):\n  ...\nKeyError: {error}\n")
+                    socket.close(1011)
+                else:
+                    socket.send(reply)
+
+    with serve(converse, "127.0.0.1", 0, compression=None) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"ws://127.0.0.1:{server.socket.getsockname()[1]}"
+
+
+def client(url, **options):
+    return closing(load_policy(url, **{"deadline_s": PATIENCE_S} | options))
+
+
+def ask(policy, instruction):
+    """The first number of the answer."""
+    return policy.predict(Observation(dict.fromkeys(policy.spec.cameras, frame()), instruction)).actions[0, 0]
+
+
+@contextmanager
+def raw_socket(url, **options):
+    """A websocket that has been greeted."""
+    with connect(url, proxy=None, open_timeout=PATIENCE_S, close_timeout=0.1, **options) as socket:
+        socket.recv(PATIENCE_S)
+        yield socket
+
+
+def request(prompt="go", **fields):
+    return {"cameras": {"primary": frame()}, "prompt": prompt, **fields}
+
+
+def reply(socket):
+    """A map, or the text of a refusal."""
+    message = socket.recv(PATIENCE_S)
+    return message if isinstance(message, str) else unpack(message)
+
+
+def exchange(url, message, **options):
+    with raw_socket(url, **options) as socket:
+        socket.send(pack(message) if isinstance(message, dict) else message)
+        return reply(socket)
+
+
+def act_body(**fields):
+    return json.dumps({"image": array_to_json(frame()), "instruction": "go"} | fields)
+
+
+def fetch(url, path, body=None, **headers):
+    """The status and the text of a GET, or of a POST if there is a body."""
+    with closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=PATIENCE_S)) as connection:
+        connection.request("GET" if body is None else "POST", path, body, headers)
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+
+
+def metric(url, name, headers=None, **labels):
+    families = text_string_to_metric_families(fetch(url, "/metrics", **headers or {})[1])
+    return sum(one.value for family in families for one in family.samples if (one.name, one.labels) == (name, labels))
