@@ -7,7 +7,7 @@ ROS := $(or $(ROS_DISTRO),wheels)
 ROS_EXTRA := $(if $(ROS_DISTRO),,ros,)
 INSTALL = $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: demo test test-full-size lint
+.PHONY: demo test test-full-size test-gazebo lint
 
 demo: .venv/demo.installed
 	$(BIN)/flower-vla demo
@@ -17,6 +17,9 @@ test: .venv/dev.installed
 
 test-full-size: .venv/dev.installed
 	$(BIN)/pytest -m full_size
+
+test-gazebo: .venv-gazebo/installed .venv/dev.installed
+	test/gazebo/with-gazebo $(BIN)/pytest -m gazebo test/gazebo
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check
@@ -35,3 +38,14 @@ lint: .venv/dev.installed
 .venv/dev.installed: .venv/ros-$(ROS) setup.py constraints.txt
 	$(INSTALL) ".[$(ROS_EXTRA)dev]" $(if $(ROS_DISTRO),,ros-test-msgs==2.3.0)
 	touch $@ .venv/demo.installed
+
+# The stand-in bridge gets its own venv: Gazebo embeds Python, which the ROS wheels' start-up hook would crash.
+.venv-gazebo/installed:
+	@command -v micromamba >/dev/null || { echo "Gazebo comes from conda-forge. Put micromamba on the PATH." >&2; exit 1; }
+	rm -rf .venv-gazebo
+	micromamba create --yes --quiet --prefix ./.venv-gazebo --override-channels --channel conda-forge \
+		python=3.11 gz-sim9=9.5 gz-sim9-python gz-transport14-python gz-msgs11-python
+	.venv-gazebo/bin/python -m venv --system-site-packages .venv-gazebo/bridge
+	.venv-gazebo/bridge/bin/pip install --quiet --constraint constraints.txt \
+		"ros-rclpy[fastrtps]" ros-sensor-msgs ros-trajectory-msgs PyYAML
+	touch $@

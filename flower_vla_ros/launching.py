@@ -63,12 +63,18 @@ def simulator_arguments(parameters: Parameters, profile: Profile, options: Seque
         return []
     from flower_vla_ros.sim.scenes import TASKS
 
-    tasks = {task.robot.profile: name for name, task in TASKS.items()}
+    gazebo = parameters.sim == "gazebo"
+    tasks = {task.robot.profile: name for name, task in TASKS.items() if task.robot.mobile or not gazebo}
     if profile.name not in tasks:
         raise FlowerError(
             f"sim is {parameters.sim}, which has the robots {list(tasks)}, not {profile.name}. Drop sim:=."
         )
     arguments = ["sim", "--task", tasks[profile.name], "--seed", str(max(parameters.seed, 0)), *options]
+    if gazebo:
+        from flower_vla_ros.sim.gazebo.programs import find_programs
+
+        find_programs()
+        arguments += ["--gazebo"]
     arguments += ["--clock"] * parameters.use_sim_time + ["--lockstep"] * parameters.lockstep + ["--ros-args"]
     # The user's instruction stands, whatever the simulator would ask for.
     return arguments + ["-r", f"{NODE_NAME}/instruction:=sim/instruction"] * bool(parameters.instruction)

@@ -36,7 +36,7 @@ class Parameters(Schedule):
     deadline_s: float = Field(0.0, ge=0, description="For each answer from a server; 0 takes the default of 2 s.")
     autostart: bool = Field(False, description="Start once, as soon as every input is there.")
     dry_run: bool = Field(False, description="Hold no command publisher, and show commands on ~/dry_run.")
-    sim: Literal["", "mujoco"] = Field("", description="The simulator to start beside the node.")
+    sim: Literal["", "mujoco", "gazebo"] = Field("", description="The simulator to start beside the node.")
     use_sim_time: bool = Field(False, description="Follow /clock.")
     lockstep: bool = Field(False, description="The simulator waits for each command. Implies use_sim_time.")
     delay_ms: float = Field(0.0, ge=0, le=10_000, description="In lockstep, the simulated time of each prediction.")
@@ -55,6 +55,8 @@ class Parameters(Schedule):
 
 def resolve(given: Mapping[str, Any]) -> Parameters:
     """With no robot, the bundled policy drives the bundled simulator, where it can't disturb a real one."""
+    if given.get("sim") == "gazebo":
+        given = {**given, "use_sim_time": True}  # It has no other time to stamp with.
     parameters = validate(Parameters, given, "parameters")
     if parameters.robot:
         return parameters

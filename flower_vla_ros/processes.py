@@ -1,23 +1,32 @@
-"""Runs other `flower-vla` subcommands beside this one."""
+"""Runs other programs beside this one."""
 
 import subprocess
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import IO
+from contextlib import AbstractContextManager, contextmanager
+from typing import IO, Any
 
 from flower_vla_ros.errors import FlowerError
 
 _EXIT_TIMEOUT_S = 15
 
 
-@contextmanager
 def child(
     arguments: Sequence[str], ended: threading.Event | None = None, stdout: IO[bytes] | None = None
+) -> AbstractContextManager["subprocess.Popen[bytes]"]:
+    """A `flower-vla` subcommand, as a `program`."""
+    command = [sys.executable, "-m", "flower_vla_ros", *arguments]
+    return program(f"flower-vla {arguments[0]}", command, ended, stdout=stdout)
+
+
+@contextmanager
+def program(
+    name: str, command: Sequence[str], ended: threading.Event | None = None, **options: Any
 ) -> Iterator["subprocess.Popen[bytes]"]:
     """Lives no longer than the block. If it ends sooner it sets `ended`, and if it failed, the block raises."""
-    process = subprocess.Popen([sys.executable, "-m", "flower_vla_ros", *arguments], stdout=stdout)
+    # The kernel ends it if this process is killed.
+    process = subprocess.Popen(["setpriv", "--pdeathsig", "TERM", *command], **options)
 
     def watch() -> None:
         process.wait()
@@ -28,7 +37,7 @@ def child(
     try:
         yield process
         if process.poll():
-            raise FlowerError(f"flower-vla {arguments[0]} ended with status {process.returncode}. See its messages.")
+            raise FlowerError(f"{name} ended with status {process.returncode}. See its messages.")
     finally:
         process.terminate()
         try:

@@ -21,7 +21,7 @@ def command(
     seed: Annotated[int | None, typer.Option(help="Of the sampler's noise, and of the simulator's scene.")] = None,
     autostart: Annotated[bool | None, typer.Option(help="Start once, as soon as every input is there.")] = None,
     dry_run: Annotated[bool | None, typer.Option(help="Hold no command publisher; show what would be sent.")] = None,
-    sim: Annotated[str, typer.Option(help="The simulator to start beside the node: mujoco.")] = "",
+    sim: Annotated[str, typer.Option(help="The simulator to start beside the node: mujoco or gazebo.")] = "",
     use_sim_time: options.UseSimTime = None,
     lockstep: Annotated[bool | None, typer.Option(help="The simulator waits for each command.")] = None,
     namespace: options.Namespace = "",

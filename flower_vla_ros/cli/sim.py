@@ -1,6 +1,7 @@
 """`flower-vla sim`."""
 
 import json
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -8,10 +9,12 @@ from typing import Annotated
 from typer import Option
 
 from flower_vla_ros.cli import options, ros_arguments
+from flower_vla_ros.errors import FlowerError
 
 
 def command(
     task: Annotated[str, Option(help="bimanual-pick or arm-pick.")] = "bimanual-pick",
+    gazebo: Annotated[bool, Option("--gazebo", help="In Gazebo, not MuJoCo; implies --clock.")] = False,
     seed: Annotated[int, Option(help="Gives the same layouts, in the same order, as in `eval`.")] = 0,
     width: Annotated[int, Option(help="Of the camera images, in pixels.")] = 320,
     height: Annotated[int, Option(help="Of the camera images, in pixels.")] = 240,
@@ -26,7 +29,9 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Run a simulated robot as a ROS 2 node; --ros-args may follow."""
-    given = dict(locals())
+    given = dict(locals(), clock=clock or gazebo)
+    if gazebo and gif:
+        raise FlowerError("Only MuJoCo draws a GIF. Drop --gif, and record overview_camera/image_raw.")
 
     from flower_vla_ros.documents import validate
     from flower_vla_ros.ros.runtime import interruption, ros_context, spin
@@ -39,12 +44,16 @@ def command(
         settings = validate(Settings, {name: given[name] for name in Settings.model_fields}, "The options")
         if gif:
             check_gif_path(gif)
-        with ros_context(ros_arguments()):
-            node = (LockstepSim if lockstep else SimNode)(settings, on_finished=done.set)
-            try:
-                spin(node, done)
-            finally:
-                node.destroy_node()
+        with ros_context(ros_arguments()), ExitStack() as stack:
+            node: SimNode
+            if gazebo:
+                from flower_vla_ros.sim.gazebo.programs import running_gazebo
+
+                node = stack.enter_context(running_gazebo(settings, done, ros_arguments()))
+            else:
+                node = (LockstepSim if lockstep else SimNode)(settings, on_finished=done.set)
+                stack.callback(node.destroy_node)
+            spin(node, done)
 
     scores, film = node.episodes.scores, node.episodes.film
     if gif and film:

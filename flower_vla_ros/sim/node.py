@@ -71,8 +71,6 @@ class SimNode(Node):
     ) -> None:
         """`on_finished` is called after the last of `settings.episodes`. `options` are those of rclpy's Node."""
         self.world = world or World(find_task(settings.task))
-        # Fails now if there is no OpenGL, and keeps the first frame's cost out of the running clock.
-        self.world.render("primary", settings.width, settings.height)
         super().__init__("sim", **options)
         self.episodes, self._on_finished = Episodes(self.world, timed=settings.episodes is not None), on_finished
         self._settings, self._profile = settings, load_profile(self.world.task.robot.profile)
@@ -80,7 +78,8 @@ class SimNode(Node):
             natural = IntegerRange(from_value=0, to_value=_MAX_INTEGER)
             description = f"The {name} of the layout that the next ~/reset draws."
             self.declare_parameter(name, value, ParameterDescriptor(description=description, integer_range=[natural]))
-        self._advertise()
+        self._advertise_sensors()
+        self._advertise_task()
         self._listen()
         self._policy_reset: Any = self.create_client(Trigger, "flower_vla/reset")
         self._due_ns: dict[str, float] = {}
@@ -109,7 +108,9 @@ class SimNode(Node):
                 self._policy_reset.call_async(Trigger.Request())
         self._instruction.publish(String(data=self.world.layout.instruction))
 
-    def _advertise(self) -> None:
+    def _advertise_sensors(self) -> None:
+        # Fails now if there is no OpenGL, and keeps the first frame's cost out of the running clock.
+        self.world.render("primary", self._settings.width, self._settings.height)
         profile, effector = self._profile, self._profile.end_effector
         self._cameras = {
             role: self.create_publisher(Image, camera.topic, 2) for role, camera in profile.cameras.items()
@@ -118,10 +119,12 @@ class SimNode(Node):
         self._joints = self.create_publisher(JointState, profile.joint_states[0].topic, 10)
         self._pose = effector and effector.pose_topic and self.create_publisher(PoseStamped, effector.pose_topic, 10)
         self._time = self.create_publisher(ClockMessage, "/clock", 10) if self._settings.clock else None
+
+    def _advertise_task(self) -> None:
         self._instruction = self.create_publisher(String, "flower_vla/instruction", LATCHED)
         self._success = self.create_publisher(Bool, "~/success", LATCHED)
         description = String(data=self.world.task.robot.urdf.read_text(encoding="utf-8"))
-        self.create_publisher(String, profile.description_topic, LATCHED).publish(description)
+        self.create_publisher(String, self._profile.description_topic, LATCHED).publish(description)
 
     def _listen(self) -> None:
         """The profile's outputs, and beside each the other message type that such a controller may take."""
