@@ -100,7 +100,7 @@ class GripperGoals:
         self.output, self._node, self._type = output, node, interface(output.ros_type)
         self.topic: str = node.resolve_topic_name(output.topic)
         self._gripper = profile.grippers[output.joints[0]]
-        self._client = None if dry_run else ActionClient(node, self._type, output.topic)
+        self._client: Any = None if dry_run else ActionClient(node, self._type, output.topic)
         self._accepted: float | None = None
         self._found: float | None = None
         self._quiet_until_s = -math.inf

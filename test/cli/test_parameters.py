@@ -59,7 +59,10 @@ def test_a_parameter_file_gives_this_nodes_sections_only(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("robot: ur5e", "has no section for this node"), ("/**:\n  ros__parameters: {dry_ran: true}", "dry_ran is not")],
+    [
+        ("/camera:\n  ros__parameters: {}", "has no section for this node"),
+        ("/**:\n  ros__parameters: {dry_ran: true}", "dry_ran is not"),
+    ],
 )
 def test_a_parameter_file_that_would_be_ignored_is_refused(tmp_path, text, cause):
     (path := tmp_path / "policy.yaml").write_text(text)

@@ -49,9 +49,8 @@ def test_every_family_makes_the_same_motion(robot, family):
         action_space="eef_delta", actions=preset.actions, rate_hz=preset.rate_hz, cameras=["primary"], **sizes
     )
     arm = IdealRobot(profile, position=TIP, rotation_vector=START.as_rotvec())
-    Loop(profile, ScriptedPolicy(spec, once(rows, rows[0] * ([0] * 6 + [1]))), robot=arm, mode="sync").start().run(
-        SECONDS + 1.5
-    )
+    policy = ScriptedPolicy(spec, once(rows, rows[0] * ([0] * 6 + [1])))
+    Loop(profile, policy, robot=arm, mode="sync").start().run(SECONDS + 1.5)
     np.testing.assert_allclose(arm.pose.position - TIP, SHIFT, atol=1e-4)
     np.testing.assert_allclose((arm.pose.orientation * START.inv()).as_rotvec(), TURN, atol=1e-4)
     assert [arm.positions[name] for name in profile.grippers] == [0]

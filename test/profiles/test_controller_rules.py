@@ -1,4 +1,4 @@
-"""The stand-in controllers reject what their originals reject, and the node refuses a controller that is set wrongly."""
+"""The stand-in controllers reject what their originals reject, and the node refuses one that is set wrongly."""
 
 import math
 from types import SimpleNamespace

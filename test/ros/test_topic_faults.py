@@ -1,4 +1,4 @@
-"""Faults of other policy runtimes that only show over real topics."""
+"""Faults of other policy runtimes that only show over real topics or in real processes."""
 
 import math
 import subprocess
@@ -98,3 +98,13 @@ def test_only_chosen_frames_are_decoded_and_displays_are_built_only_for_a_subscr
 def test_the_node_needs_neither_cv_bridge_nor_torch():
     code = "import sys, flower_vla_ros.launching; print(sorted({'cv_bridge', 'torch'} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_a_missing_package_is_named_with_the_interpreter_that_lacks_it():
+    code = "import sys; sys.modules['rclpy'] = None; from flower_vla_ros.cli import main; main()"
+    ended = subprocess.run(
+        [sys.executable, "-c", code, "run", "robot:=ur5e"], capture_output=True, text=True, check=False
+    )
+    assert ended.returncode == 1
+    assert f"{sys.executable} cannot import rclpy" in ended.stderr
+    assert "Traceback" not in ended.stderr
