@@ -128,7 +128,7 @@ class _Service:
 
     async def _answer(self, policy: Policy, query: Query, began: float) -> Answer:
         # Frames of one size share a batch and a CUDA graph, and a large one costs the inference thread nothing.
-        side, method = self._spec.image_size, self._hosted.resize
+        side, method = self._spec.image_size, self._hosted.resize if policy is self._hosted.policy else None
         if method and any(image.shape[-3:-1] != (side, side) for image in query.observation.images.values()):
             query = await asyncio.to_thread(query.stretched, side, method)
         answer = await self._batcher.answer(policy, query)

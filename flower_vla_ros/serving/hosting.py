@@ -1,5 +1,6 @@
 """Loads a policy for serving, warms it up, and finds out what it does to frames."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import get_args
 
@@ -26,7 +27,9 @@ class Hosted:
         side = self.policy.spec.image_size
         query = example_query(self.policy.spec, np.zeros((side, side, 3), np.uint8))
         for size in self.batch_sizes:
-            predict_all(self.policy, [query] * size)
+            # OpenVLA may find no action for a black frame, and is warm all the same.
+            with suppress(FlowerError):
+                predict_all(self.policy, [query] * size)
 
 
 def example_query(spec: PolicySpec, frame: Image) -> Query:

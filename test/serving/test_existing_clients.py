@@ -6,10 +6,12 @@ import json
 import numpy as np
 import pytest
 from support.robots import ScriptedPolicy
-from support.serving import SPEC, act_body, exchange, fetch, frame, serving
+from support.serving import SPEC, act_body, client, exchange, fetch, frame, serving
 
+from flower_vla_ros import Observation, load_policy
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.flower.presets import DATA_SETS, find_preset
+from flower_vla_ros.models.openvla.generated import write_generated_checkpoint
 from flower_vla_ros.policy import PolicySpec
 from flower_vla_ros.serving.dialects import translate
 
@@ -121,3 +123,17 @@ def test_act_refuses_a_policy_that_moves_joints():
     with serving(ScriptedPolicy(spec("droid", cameras=("primary",)), 0)) as url:
         status, text = fetch(url, "/act", act_body())
     assert (status, "can't serve OpenVLA's client" in text) == (400, True)
+
+
+def test_openvla_takes_its_image_steps_for_the_node_and_for_libero_but_not_for_act(tmp_path):
+    write_generated_checkpoint(tmp_path / "openvla", small=True)
+    local = load_policy(tmp_path / "openvla", preset="openvla/openvla-7b-finetuned-libero-spatial")
+    rendered = Observation({"primary": PRIMARY}, LIBERO["prompt"])
+    expected = local.predict(rendered).actions
+    with serving(local) as url, client(url) as remote:
+        np.testing.assert_array_equal(remote.predict(rendered).actions, expected)
+        np.testing.assert_array_equal(exchange(url, LIBERO)["actions"], expected * [*[1] * 6, -2] + [*[0] * 6, 1])
+        status, text = fetch(url, "/act", act_body(unnorm_key="bridge_orig"))
+        assert fetch(url, "/act", act_body(unnorm_key="absent"))[0] == 400
+    plain = local.for_http("bridge_orig").predict(Observation({"primary": frame()}, "go")).actions[0]
+    assert (status, base64.b64decode(json.loads(text)["__numpy__"])) == (200, plain.tobytes())

@@ -4,49 +4,23 @@ import re
 import socket
 import subprocess
 import sys
-import threading
 import time
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
-from support.serving import SPEC, Echo, ask, client, frame, metric, serving, stock_server, wait_for
+from support.serving import SPEC, Echo, ask, cable, client, frame, metric, serving, stock_server, wait_for
 
 from flower_vla_ros import Observation
 from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.robots.mapping import ActionMap
+from flower_vla_ros.robots.profile import load_profile
+from flower_vla_ros.serving.stock import read_spec_file
 
 MANUAL = Path(__file__).parents[2] / "docs" / "serving.md"
 DEADLINE_S = 1.5
-
-
-@contextmanager
-def cable(url):
-    """A URL that leads to `url`, and a function after which its present connections stay open and carry nothing."""
-    sockets, dead = [], set()
-
-    def carry(source, sink):
-        with suppress(OSError):
-            while (data := source.recv(1 << 16)) and source not in dead:
-                sink.sendall(data)
-
-    def accept():
-        with suppress(OSError):
-            while True:
-                ends = listener.accept()[0], socket.create_connection(("127.0.0.1", urlsplit(url).port))
-                sockets.extend(ends)
-                for pair in (ends, ends[::-1]):
-                    threading.Thread(target=carry, args=pair, daemon=True).start()
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        threading.Thread(target=accept, daemon=True).start()
-        try:
-            yield f"ws://127.0.0.1:{listener.getsockname()[1]}", lambda: dead.update(sockets)
-        finally:
-            for one in (listener, *sockets):
-                with closing(one), suppress(OSError):
-                    one.shutdown(socket.SHUT_RDWR)
 
 
 def test_a_late_reply_is_never_taken_for_the_next(echo):
@@ -172,9 +146,9 @@ def test_the_manuals_spec_file_asks_a_stock_server_as_openpis_aloha_client_does(
     ],
 )
 def test_a_stock_server_with_another_policy_is_an_error(spec_file, answer, cause):
-    with stock_server(answer) as url, client(url, spec_file=spec_file) as remote:
-        with pytest.raises(FlowerError, match=cause):
-            remote.predict(aloha_observation())
+    refusal = pytest.raises(FlowerError, match=cause)
+    with stock_server(answer) as url, client(url, spec_file=spec_file) as remote, refusal:
+        remote.predict(aloha_observation())
 
 
 @pytest.mark.parametrize(
@@ -197,3 +171,7 @@ def test_a_stock_servers_frames_can_be_turned_and_stretched(spec_file):
     with stock_server(dict) as url, client(url, spec_file=spec_file) as remote:
         np.testing.assert_array_equal(remote.model_view(frame(0, 224, 224)), frame(0, 224, 224)[::-1, ::-1])
         assert remote.model_view(np.full((48, 64, 3), 9, np.uint8)).min() == 9
+
+
+def test_the_manuals_spec_file_fits_the_aloha_profile(spec_file):
+    assert len(ActionMap(load_profile("mobile_aloha"), read_spec_file(spec_file).spec).channels) == 14

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import socket
 import subprocess
 import threading
 import time
@@ -99,21 +100,49 @@ def server_process(checkpoint, *options, port=0):
 def stock_server(answer):
     """Greets with an empty map, and reports a failure as a traceback in a text frame."""
 
-    def converse(socket):
+    def converse(websocket):
         with suppress(ConnectionClosed):
-            socket.send(pack({}))
-            for message in socket:
+            websocket.send(pack({}))
+            for message in websocket:
                 try:
                     reply = pack(answer(unpack(message)))
                 except KeyError as error:
-                    socket.send(f"Traceback (most recent call last):\n  ...\nKeyError: {error}\n")
-                    socket.close(1011)
+                    websocket.send(f"Traceback (most recent call last):\n  ...\nKeyError: {error}\n")
+                    websocket.close(1011)
                 else:
-                    socket.send(reply)
+                    websocket.send(reply)
 
     with serve(converse, "127.0.0.1", 0, compression=None) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"ws://127.0.0.1:{server.socket.getsockname()[1]}"
+
+
+@contextmanager
+def cable(url):
+    """A URL that leads to `url`, and a function after which its present connections stay open and carry nothing."""
+    sockets, dead = [], set()
+
+    def carry(source, sink):
+        with suppress(OSError):
+            while (data := source.recv(1 << 16)) and source not in dead:
+                sink.sendall(data)
+
+    def accept():
+        with suppress(OSError):
+            while True:
+                ends = listener.accept()[0], socket.create_connection(("127.0.0.1", urlsplit(url).port))
+                sockets.extend(ends)
+                for pair in (ends, ends[::-1]):
+                    threading.Thread(target=carry, args=pair, daemon=True).start()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=accept, daemon=True).start()
+        try:
+            yield f"ws://127.0.0.1:{listener.getsockname()[1]}", lambda: dead.update(sockets)
+        finally:
+            for one in (listener, *sockets):
+                with closing(one), suppress(OSError):
+                    one.shutdown(socket.SHUT_RDWR)
 
 
 def client(url, **options):
@@ -128,25 +157,25 @@ def ask(policy, instruction):
 @contextmanager
 def raw_socket(url, **options):
     """A websocket that has been greeted."""
-    with connect(url, proxy=None, open_timeout=PATIENCE_S, close_timeout=0.1, **options) as socket:
-        socket.recv(PATIENCE_S)
-        yield socket
+    with connect(url, proxy=None, open_timeout=PATIENCE_S, close_timeout=0.1, **options) as websocket:
+        websocket.recv(PATIENCE_S)
+        yield websocket
 
 
 def request(prompt="go", **fields):
     return {"cameras": {"primary": frame()}, "prompt": prompt, **fields}
 
 
-def reply(socket):
+def reply(websocket):
     """A map, or the text of a refusal."""
-    message = socket.recv(PATIENCE_S)
+    message = websocket.recv(PATIENCE_S)
     return message if isinstance(message, str) else unpack(message)
 
 
 def exchange(url, message, **options):
-    with raw_socket(url, **options) as socket:
-        socket.send(pack(message) if isinstance(message, dict) else message)
-        return reply(socket)
+    with raw_socket(url, **options) as websocket:
+        websocket.send(pack(message) if isinstance(message, dict) else message)
+        return reply(websocket)
 
 
 def act_body(**fields):
