@@ -26,7 +26,7 @@ def now(node: Node) -> Now:
 class InputTopics:
     def __init__(self, node: Node, controller: Controller, after_message: Callable[[], None] = lambda: None) -> None:
         self._node, self._controller, self._after_message = node, controller, after_message
-        self._takeover_pressed = True
+        self._takeover_pressed, self._clock_ran = True, False
         profile, safety = controller.profile, controller.profile.safety
         self.subscriptions: list[MatchedSubscription] = []
 
@@ -70,8 +70,10 @@ class InputTopics:
                 self._controller.inputs.cameras[role].reject(mismatch)
         if had_emergency_stop and self._emergency and not self._emergency.publishers:
             self._controller.on_emergency_stop(None)
-        no_clock = self._node.get_clock().now().nanoseconds == 0
-        self._controller.block("clock", "use_sim_time is set, but /clock is silent. Publish it." if no_clock else None)
+        # Once it has run, a clock at zero is a rewind.
+        self._clock_ran = self._clock_ran or self._node.get_clock().now().nanoseconds > 0
+        silent = "use_sim_time is set, but /clock is silent or still at 0. Run the simulator, or drop use_sim_time."
+        self._controller.block("clock", None if self._clock_ran else silent)
 
     def _now_ns(self) -> int:
         moment = now(self._node)
