@@ -1,5 +1,9 @@
-"""The one exception that users are meant to read."""
+"""The exceptions that users are meant to read."""
 
 
 class FlowerError(ValueError):
     """Bad input. The message names the setting or topic, what was found, and the fix."""
+
+
+class NoActionError(FlowerError):
+    """The model ran, but its answer to this observation is no action. Another observation may get one."""

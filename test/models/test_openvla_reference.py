@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support.openvla import CASES, DATA, NORMALISATION, arrays, case_weights, read, recorded_tokenizer, write_case
 
 from flower_vla_ros import FlowerError, Observation, load_policy
+from flower_vla_ros.errors import NoActionError
 from flower_vla_ros.models.openvla import pictures, text
 from flower_vla_ros.models.openvla.checkpoint import Description
 from flower_vla_ros.models.openvla.config import OpenVlaConfig
@@ -59,7 +60,7 @@ def test_every_stage_of_a_case(name, tmp_path):
     assert_allclose(together, expected["step_logits"][:, 64:320], rtol=0, atol=2e-4)
     if name in FAULTS:
         assert_array_equal(policy.generate([observation])[0, :steps], expected["generated_ids"])
-        with pytest.raises(FlowerError, match=FAULTS[name]):
+        with pytest.raises(NoActionError, match=FAULTS[name]):
             policy.predict(observation)
     else:
         assert_allclose(policy.predict(observation).actions, expected["actions"][None], rtol=0, atol=1e-12)

@@ -40,7 +40,7 @@ def accelerate(policy: FlowerPolicy, *, large: bool, compiled: bool | None) -> N
     policy.program.hoist()
     # The tower's activations have their channels last, and each convolution would convert its weight to match.
     for conv in network.vlm.vision_tower.convs:
-        conv.to(memory_format=torch.channels_last)
+        conv.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     if large and can_pack(device, dtype):
         pack_linears(network.flow.blocks, policy.spec.chunk_length)
     if device.type == "cuda":

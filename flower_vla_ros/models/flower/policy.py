@@ -114,7 +114,7 @@ class FlowerPolicy(Policy):
             )
             rows.append(row)
             alike[tuple(row[view].shape for view in self.program.views)].append(index)
-        chunks = {}
+        chunks: dict[int, Floats] = {}
         for shapes, indices in alike.items():
             size = self._image_size(shapes)
             for start in range(0, len(indices), MAX_BATCH):

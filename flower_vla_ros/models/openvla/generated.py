@@ -43,8 +43,8 @@ def _generated(name: str, shape: Shape, config: OpenVlaConfig, generator: torch.
         return values.mul_(0.1).add_(not name.endswith("bias"))
     if name == HEAD:
         values[config.action_ids.start : config.action_ids.stop] *= 8
-    # Sharp attention, or the tokens would see only the image's mean.
-    gain = 3 if "self_attn" in name else 1
+    # Only sharp attention sees more than the image's mean, but over many layers it would blow up every rounding.
+    gain = 3 if "self_attn" in name and config == SMALL else 1
     return values if "embed_tokens" in name else values.mul_(gain / math.sqrt(math.prod(shape[1:])))
 
 
@@ -56,7 +56,7 @@ def _write_shards(folder: Path, config: OpenVlaConfig, seed: int) -> dict[str, s
     for name, shape in shapes.items():
         shards.setdefault(written // SHARD_PARAMETERS, []).append(name)
         written += math.prod(shape)
-    places = {}
+    places: dict[str, str] = {}
     for number, names in enumerate(shards.values(), 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
         save_file({name: _generated(name, shapes[name], config, generator).bfloat16() for name in names}, folder / file)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from tokenizers import Tokenizer
 
-from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.errors import FlowerError, NoActionError
 from flower_vla_ros.models.openvla.decoding import Decoder
 from flower_vla_ros.models.openvla.entries import Catalogue, Entry
 from flower_vla_ros.models.openvla.pictures import evaluation_steps
@@ -76,7 +76,7 @@ class OpenVlaPolicy(Policy):
             if token not in ids:
                 # The authors' code would clip it, and so move the robot at full scale.
                 what = "ended its answer early" if token == end else "left the action range"
-                raise FlowerError(
+                raise NoActionError(
                     f"OpenVLA {what}: for {name} it gave the token {token}, and actions are {ids[0]} to {ids[-1]}. "
                     "Check the instruction, the camera's view and the checkpoint's preset."
                 )
