@@ -30,7 +30,8 @@ class ControllerSettings:
     def __init__(self, node: Node, profile: Profile, output: Output, topic: str) -> None:
         self._profile, self._output, self._topic = profile, output, topic
         self._names = _ASKED.get(output.type, ())
-        self._client = self._names and node.create_client(GetParameters, f"{topic.rpartition('/')[0]}/get_parameters")
+        service = f"{topic.rpartition('/')[0]}/get_parameters"
+        self._client: Any = node.create_client(GetParameters, service) if self._names else None
         self._questions: dict[str, Any] = {}
         self._asked_s = 0.0
         self.values: dict[str, Any] | None = None
