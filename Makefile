@@ -7,7 +7,7 @@ ROS := $(or $(ROS_DISTRO),wheels)
 ROS_EXTRA := $(if $(ROS_DISTRO),,ros,)
 INSTALL = $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: demo test test-full-size test-gazebo lint
+.PHONY: demo test test-full-size test-gazebo test-libero lint
 
 demo: .venv/demo.installed
 	$(BIN)/flower-vla demo
@@ -20,6 +20,9 @@ test-full-size: .venv/dev.installed
 
 test-gazebo: .venv-gazebo/installed .venv/dev.installed
 	test/gazebo/with-gazebo $(BIN)/pytest -m gazebo test/gazebo
+
+test-libero: .venv-libero/installed
+	.venv-libero/bin/pytest -m libero test/sim/test_libero_simulator.py
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check
@@ -48,4 +51,10 @@ lint: .venv/dev.installed
 	.venv-gazebo/bin/python -m venv --system-site-packages .venv-gazebo/bridge
 	.venv-gazebo/bridge/bin/pip install --quiet --constraint constraints.txt \
 		"ros-rclpy[fastrtps]" ros-sensor-msgs ros-trajectory-msgs PyYAML
+	touch $@
+
+# LIBERO needs an older MuJoCo and OpenCV than .venv has.
+.venv-libero/installed: setup.py constraints-libero.txt
+	$(PYTHON) -m venv --clear .venv-libero
+	.venv-libero/bin/pip install --quiet --no-compile --constraint constraints-libero.txt --editable ".[libero]" pytest
 	touch $@

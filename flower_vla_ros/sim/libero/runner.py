@@ -1,11 +1,11 @@
 """One episode of a LIBERO task. As in the authors' evaluations, each action goes straight to the simulator."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.errors import NoActionError
 from flower_vla_ros.policy import Floats, Image, Observation, Policy
 from flower_vla_ros.sim.films import FILM_RATE_HZ, Moment
 from flower_vla_ros.sim.libero.protocols import RATE_HZ, protocol_for
@@ -34,12 +34,11 @@ class LiberoRunner:
             if steps % (RATE_HZ // FILM_RATE_HZ) == 0:
                 film.append(Moment(scene.photograph("primary"), [scene.photograph("wrist")], instruction))
             if not actions:
-                images = {role: self._shown(np.stack([one[role] for one in history])) for role in spec.cameras}
-                noise = random.standard_normal(spec.noise_shape, np.float32) if spec.noise_shape else None
-                chunk = self._policy.predict(Observation(images, instruction), noise=noise).actions
-                if not np.isfinite(chunk).all():
-                    raise FlowerError("The policy returned a non-finite action. Check it, or try --dtype float32.")
-                actions.extend(chunk[: spec.play_steps])
+                try:
+                    actions.extend(self._predict(history, random))
+                except NoActionError as error:
+                    stop_reason = str(error)
+                    break
             # Drawing takes longer than the physics, and only the last frames before a prediction are used.
             wanted = spec.cameras if len(actions) <= spec.frames else ()
             history.append(scene.step(protocol.command(actions.popleft()), wanted))
@@ -58,7 +57,15 @@ class LiberoRunner:
         )
         return Trial(outcome, film)
 
-    def _shown(self, frames: Image) -> Image:
-        if self._conditions.blank_cameras:
-            return np.zeros_like(frames)
-        return frames[:, ::-1, ::-1].copy() if self._protocol.turns_images else frames
+    def _predict(self, history: Sequence[Mapping[str, Image]], random: np.random.Generator) -> Floats:
+        """The actions to play before the next prediction."""
+        spec, images = self._policy.spec, {}
+        for role in spec.cameras:
+            frames = np.stack([views[role] for views in history])
+            frames = frames[:, ::-1, ::-1].copy() if self._protocol.turns_images else frames
+            images[role] = np.zeros_like(frames) if self._conditions.blank_cameras else frames
+        noise = random.standard_normal(spec.noise_shape, np.float32) if spec.noise_shape else None
+        actions = self._policy.predict(Observation(images, self._task.instruction), noise=noise).actions
+        if not np.isfinite(actions).all():
+            raise NoActionError("The policy returned a non-finite action. Check it, or try --dtype float32.")
+        return actions[: spec.play_steps]

@@ -44,7 +44,6 @@ def libero_task(name: str) -> Task:
 _open: list[Any] = []
 
 
-@atexit.register
 def _close() -> None:
     while _open:
         _open.pop().close()
@@ -64,6 +63,8 @@ class Scene:
             bddl_file_name=task.definition, camera_heights=image_size, camera_widths=image_size
         )
         _open.append(self._env)
+        # Only now, so that it runs before the handler with which robosuite has just arranged to end EGL.
+        atexit.register(_close)
         self._wanted: Collection[str] = ()
         self.success = False
 
