@@ -3,7 +3,6 @@
 import os
 import secrets
 import site
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -18,14 +17,27 @@ from flower_vla_ros.serving.settings import Settings
 APPLICATION = "flower_vla"
 _SPARE_REQUESTS = 16
 """Ray counts a websocket as a request. These leave room for health checks, and for a quick refusal."""
+_QUIET = {"enable_access_log": False, "log_level": "WARNING"}
 
 
 class Replica:
     def __init__(self, settings: Settings) -> None:
+        _narrow_internal_port()
         self._app = build_app(load(settings), settings)
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._app
+
+
+def _narrow_internal_port() -> None:
+    """A replica is about to open a gRPC port on every interface, and no setting changes that. It runs what it is sent."""
+    import ray
+    from ray._common.network_utils import build_address
+    from ray._common.tls_utils import add_port_to_grpc_server
+    from ray.serve._private import replica
+
+    own = build_address(ray.util.get_node_ip_address(), 0)
+    replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(server, own)
 
 
 @contextmanager
@@ -54,8 +66,10 @@ def fleet(settings: Settings, replicas: int, address: str | None = None, gpus: f
             )
         tls = {"ssl_certfile": settings.tls_cert, "ssl_keyfile": settings.tls_key or settings.tls_cert}
         http = {name: str(path) for name, path in tls.items() if path} | {"host": settings.host, "port": port}
-        serve.start(http_options=http, logging_config={"enable_access_log": False})
+        serve.start(http_options=http, logging_config=_QUIET)
         stack.callback((lambda: serve.delete(APPLICATION)) if address else serve.shutdown)
+        # Ray gives torch as many threads as a replica has CPUs.
+        local = {"num_cpus": int(resources["CPU"]) // replicas, "runtime_env": {"env_vars": {"HOME": str(Path.home())}}}
         deployment = serve.deployment(
             serve.ingress()(Replica),
             num_replicas=replicas,
@@ -65,8 +79,8 @@ def fleet(settings: Settings, replicas: int, address: str | None = None, gpus: f
             graceful_shutdown_wait_loop_s=0.2,
             graceful_shutdown_timeout_s=2,
             health_check_period_s=2,
-            # Ray gives torch as many threads as a replica has CPUs.
-            ray_actor_options={"num_gpus": gpus, "num_cpus": 1 if address else int(resources["CPU"]) // replicas},
+            logging_config=_QUIET,
+            ray_actor_options={"num_gpus": gpus, **({} if address else local)},
         )
         try:
             serve.run(deployment.bind(settings), name=APPLICATION)
@@ -97,29 +111,30 @@ def _join(address: str, stack: ExitStack) -> None:
 
 def _start(replicas: int, stack: ExitStack) -> None:
     private = {
-        # Despite its name, this is what keeps Ray's own ports on loopback on Linux too. Ray reads it on import.
+        # Despite its name, this keeps Ray's ports on loopback on Linux too, and stops it from looking for its own
+        # address along the route to a public name server. Ray reads it on import.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         # Whoever reaches those ports can run code.
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        # Robots wait for the replicas, which would otherwise yield to every other process.
+        "RAY_worker_niceness": "0",
     }
     stack.enter_context(_environment(private))
     import ray
 
     if ray._private.ray_constants.ENABLE_RAY_CLUSTER:
         raise FlowerError("Ray was imported too early to be kept on loopback. Start the fleet before importing it.")
-    # Even with usage statistics off, Ray asks three clouds' metadata services where it runs, unless it finds this
-    # file in its home. Its processes get a home that has one, and the replicas get the user's back.
-    home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="flower-vla-ray-")))
-    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    replica_environment = {"env_vars": {"HOME": str(Path.home())}}
-    with _environment({"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}):
+    # Even with usage statistics off, Ray asks three clouds' metadata services where it runs, if it finds that
+    # ~/ray_bootstrap_config.yaml does not exist. Any other failure to read that file skips the question. So its own
+    # processes get a home that is no folder, and the replicas get the user's back.
+    with _environment({"HOME": os.devnull, "PYTHONUSERBASE": site.getuserbase()}):
         ray.init(
             "local",
             num_cpus=max(len(os.sched_getaffinity(0)), replicas),
+            resources={"TPU": 0},  # It would ask Google's metadata service about any that it found.
             object_store_memory=256 << 20,
             include_dashboard=False,
-            runtime_env=replica_environment,
             _node_ip_address="127.0.0.1",
         )
     stack.callback(ray.shutdown)

@@ -6,7 +6,7 @@ from typing import get_args
 
 import numpy as np
 
-from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.errors import FlowerError, NoActionError
 from flower_vla_ros.loading import is_remote, load_policy
 from flower_vla_ros.models.resampling import Filter, stretch
 from flower_vla_ros.policy import Image, Observation, Policy, PolicySpec
@@ -28,7 +28,7 @@ class Hosted:
         query = example_query(self.policy.spec, np.zeros((side, side, 3), np.uint8))
         for size in self.batch_sizes:
             # OpenVLA may find no action for a black frame, and is warm all the same.
-            with suppress(FlowerError):
+            with suppress(NoActionError):
                 predict_all(self.policy, [query] * size)
 
 

@@ -6,6 +6,7 @@ import ssl
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,7 @@ class Link:
         self._connection: ClientConnection | None = None
         self._opened = ExitStack()
         self._lock = threading.Lock()
+        self._watchdog = ThreadPoolExecutor(1, "deadline")
         with self._exclusive() as end:
             self._connect(end)
 
@@ -47,9 +49,9 @@ class Link:
             if self._connection:
                 # It may have been lost while idle, or its replica may have died. Any other can answer the same request.
                 with suppress(ConnectionClosed):
-                    return _ask(self._connection, request, end)
+                    return self._ask(self._connection, request, end)
                 self.close()
-            return _ask(self._connect(end), request, end)
+            return self._ask(self._connect(end), request, end)
 
     def close(self) -> None:
         """The next exchange connects again."""
@@ -71,6 +73,16 @@ class Link:
                 if isinstance(error, (FlowerError, OSError, WebSocketException)):
                     raise FlowerError(f"{self.url}: {self._explain(error, late)}") from None
                 raise
+
+    def _ask(self, connection: ClientConnection, request: bytes, end: float) -> dict[Any, Any]:
+        # A send to a peer that has vanished blocks once the buffers are full, and has no timeout.
+        sent, left_s = threading.Event(), _left_s(end)
+        self._watchdog.submit(lambda: None if sent.wait(left_s) else _cut(connection.socket))
+        try:
+            connection.send(request)
+        finally:
+            sent.set()
+        return _receive(connection, end)
 
     def _explain(self, error: Exception, late: bool) -> str:
         if isinstance(error, FlowerError):
@@ -104,18 +116,6 @@ class Link:
         self._connection = connection = self._opened.enter_context(opening)
         self._on_metadata(_receive(connection, end))
         return connection
-
-
-def _ask(connection: ClientConnection, request: bytes, end: float) -> dict[Any, Any]:
-    # A send to a peer that has vanished blocks once the buffers are full, and has no timeout.
-    watchdog = threading.Timer(_left_s(end), _cut, [connection.socket])
-    watchdog.daemon = True
-    watchdog.start()
-    try:
-        connection.send(request)
-    finally:
-        watchdog.cancel()
-    return _receive(connection, end)
 
 
 def _receive(connection: ClientConnection, end: float) -> dict[Any, Any]:

@@ -85,15 +85,11 @@ def serving(policy, **settings):
             thread.join(PATIENCE_S)
 
 
-def announced_url(process):
-    return next(line.split()[-1] for line in process.stdout if line.startswith("Serving "))
-
-
 @contextmanager
 def server_process(checkpoint, *options, port=0):
     arguments = ("serve", "--checkpoint", checkpoint, "--port", port, *options)
     with module("flower_vla_ros", *arguments, stdout=subprocess.PIPE, text=True) as process:
-        yield process, announced_url(process)
+        yield process, next(line.split()[-1] for line in process.stdout if line.startswith("Serving "))
 
 
 @contextmanager
