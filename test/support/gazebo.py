@@ -4,6 +4,7 @@ import subprocess
 from contextlib import contextmanager
 
 import numpy as np
+import psutil
 from geometry_msgs.msg import PoseStamped
 from sensor_msgs.msg import JointState
 from std_msgs.msg import String
@@ -29,20 +30,28 @@ class View:
         place = self._cubes[colour][-1].pose.position
         return np.array([place.x, place.y, place.z])
 
-    def state(self):
-        message = self.joints[-1]
+    def state(self, at_ns=None):
+        """The newest, or the robot's at a recent moment."""
+        message = min(self.joints[-100:], key=lambda m: abs(stamp_ns(m) - at_ns)) if at_ns else self.joints[-1]
         positions = dict(zip(message.name, message.position, strict=True))
         joints, base = (np.array([positions[name] for name in names]) for names in (TASK.robot.joints, BASE_JOINTS))
         (colour,) = CUBE_COLOURS.keys() & self.instructions[-1].data.split()
         return State(joints, base, self.cube(colour))
 
     def wait_for_episodes(self, count):
+        """Until that many have begun."""
         self._graph.wait_for(lambda: len(self.instructions) >= count and self.joints and all(self._cubes.values()))
 
     def let_pass(self, seconds):
         """Of simulation time."""
         end_ns = stamp_ns(self.joints[-1]) + seconds * 1e9
         self._graph.wait_for(lambda: stamp_ns(self.joints[-1]) >= end_ns)
+
+
+def descendant(process, words):
+    """The one whose command line has these words."""
+    (found,) = (p for p in psutil.Process(process.pid).children(recursive=True) if words in " ".join(p.cmdline()))
+    return found
 
 
 @contextmanager

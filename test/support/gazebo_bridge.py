@@ -1,6 +1,6 @@
-"""Stands in for ros_gz_bridge's `parameter_bridge`, which is in no registry. It runs on the Python that has gz.transport.
+"""Stands in for ros_gz_bridge's `parameter_bridge`, which is in no registry.
 
-It takes the same keys of the same file, and only pairs of types that the genuine one has.
+It runs on the Python that has gz.transport, and takes only keys and pairs of types that the genuine one has.
 """
 
 import os

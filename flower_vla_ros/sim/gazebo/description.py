@@ -56,11 +56,14 @@ def write_world(
     sun = _SUN_GAIN * (_linear(ambient + slant * np.array(layout.light_colour)) - _linear(ambient)) / slant
     eye, centre = np.array(task.overview)
     x, y, z = centre - eye
+    spectator = (*eye, 0, -math.atan2(z, math.hypot(x, y)), math.atan2(y, x))
     top, *legs = task.table
     world.write_text(
         f"""<sdf version="1.10"><world name="{WORLD}">
 <physics name="default" type="dart">
   <max_step_size>{STEP_S}</max_step_size><real_time_factor>{real_time_factor}</real_time_factor>
+  <!-- With the default solver, a held cube turns and slips out. -->
+  <dart><solver><solver_type>pgs</solver_type></solver></dart>
 </physics>
 {_system("Physics")}
 {_system("UserCommands")}
@@ -78,7 +81,7 @@ def write_world(
   {_box("floor", Box((0, 0, -0.05), (80, 80, 0.1)), layout.floor_colour)}
   {_box("table", top, layout.table_colour)}
   {"".join(_box(f"leg_{n}", leg, (0.25, 0.25, 0.27), solid=False) for n, leg in enumerate(legs))}
-  {_camera("overview", 0.95, OVERVIEW_SIZE, FILM_RATE_HZ, (*eye, 0, -math.atan2(z, math.hypot(x, y)), math.atan2(y, x)))}
+  {_camera("overview", 0.95, OVERVIEW_SIZE, FILM_RATE_HZ, spectator)}
 </link></model>
 {"".join(_cube(colour, *pose) for colour, pose in layout.cubes.items())}
 <include><name>robot</name><uri>{escape(str(robot))}</uri></include>
