@@ -28,6 +28,7 @@ from flower_vla_ros.ros.worker import Answer, Worker
 _WATCH_PERIOD_S = 0.05
 _GRAPH_PERIOD_S = 0.2
 _PATIENCE_S = 3
+_SIMULATOR_START_S = 20
 _SHUT_DOWN = "The node has shut down."
 
 
@@ -70,7 +71,7 @@ class PolicyNode:
         self.controller = controller = Controller(profile, policy and policy.spec, parameters, simulated=simulated)
         controller.set_instruction(parameters.instruction)
         self._autostart, self._dry_run = parameters.autostart, parameters.dry_run
-        self._created_s = time.monotonic()
+        self._quiet_until_s = time.monotonic() + (_SIMULATOR_START_S if parameters.sim else _PATIENCE_S)
         self._outputs = CommandOutputs(node, profile, profile.outputs_for(controller.channels), dry_run=self._dry_run)
         self._inputs = self._input_topics(node, controller, self._react)
         self._inputs.add(String, "~/instruction", lambda text: controller.set_instruction(text.data), latched=True)
@@ -176,7 +177,7 @@ class PolicyNode:
         self._diagnostics.publish()
         status = self._said["status"]
         self._texts["status"].publish(String(data=status))
-        settled = not self._autostart or time.monotonic() - self._created_s > _PATIENCE_S
+        settled = not self._autostart or time.monotonic() > self._quiet_until_s
         if settled and self.controller.authority == "stopped" and status != self._said.get("log"):
             self._said["log"] = status
             self.node.get_logger().info(status, throttle_duration_sec=5)
