@@ -30,7 +30,7 @@ class Replica:
 
 
 def _narrow_internal_port() -> None:
-    """A replica is about to open a gRPC port on every interface, and no setting changes that. It runs what it is sent."""
+    """Ray is about to open the replica's gRPC port on every interface, and has no setting for that."""
     import ray
     from ray._common.network_utils import build_address
     from ray._common.tls_utils import add_port_to_grpc_server
@@ -56,6 +56,11 @@ def fleet(settings: Settings, replicas: int, address: str | None = None, gpus: f
         import ray
         from ray import serve
 
+        if serve.status().proxies:
+            raise FlowerError(
+                f"Ray Serve already runs at {address}, and would ignore --host, --port and --tls-cert. "
+                "End it with `serve shutdown`, or use another cluster."
+            )
         resources = ray.cluster_resources()
         if gpus is None:
             gpus = 1 if resources.get("GPU") and settings.load_options.get("device") != "cpu" else 0
@@ -66,8 +71,8 @@ def fleet(settings: Settings, replicas: int, address: str | None = None, gpus: f
             )
         tls = {"ssl_certfile": settings.tls_cert, "ssl_keyfile": settings.tls_key or settings.tls_cert}
         http = {name: str(path) for name, path in tls.items() if path} | {"host": settings.host, "port": port}
+        stack.callback(serve.shutdown)
         serve.start(http_options=http, logging_config=_QUIET)
-        stack.callback((lambda: serve.delete(APPLICATION)) if address else serve.shutdown)
         # Ray gives torch as many threads as a replica has CPUs.
         local = {"num_cpus": int(resources["CPU"]) // replicas, "runtime_env": {"env_vars": {"HOME": str(Path.home())}}}
         deployment = serve.deployment(
@@ -85,7 +90,9 @@ def fleet(settings: Settings, replicas: int, address: str | None = None, gpus: f
         try:
             serve.run(deployment.bind(settings), name=APPLICATION)
         except RuntimeError as error:
-            cause = str(error).strip().rpartition("\n")[2].removeprefix("flower_vla_ros.errors.FlowerError: ")
+            statuses = serve.status().applications[APPLICATION].deployments.values()
+            traceback = next((status.message for status in statuses), "") or str(error)
+            cause = traceback.strip().rpartition("\n")[2].removeprefix("flower_vla_ros.errors.FlowerError: ")
             raise FlowerError(f"A replica could not start: {cause}") from None
         yield settings.url(port)
 

@@ -11,8 +11,10 @@ from support.serving import SPEC, client, exchange, fetch, frame, metric, raw_so
 from websockets.sync.client import connect
 
 from flower_vla_ros import Observation, load_policy
+from flower_vla_ros.benchmarks.server import _measure
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.serving.batching import predict_all
+from flower_vla_ros.serving.hosting import example_query
 from flower_vla_ros.serving.protocol import Query
 from flower_vla_ros.serving.wire import pack
 
@@ -133,3 +135,11 @@ def test_a_failed_prediction_is_an_error_and_the_next_one_is_answered(instructio
             remote.predict(Observation({"primary": frame()}, instruction))
         assert "secret" not in str(raised.value)
         assert not remote.predict(Observation({"primary": frame()}, "go")).actions.any()
+
+
+def test_the_benchmark_makes_every_request_and_gives_an_overhead_for_one_client(echo):
+    with serving(echo) as url:
+        rows = [_measure("echo", url, example_query(SPEC, frame()), clients, 5) for clients in (1, 3)]
+        assert metric(url, "flower_requests_total", status="200") == 20
+    assert 0 < rows[0]["overhead_p50_ms"] <= rows[0]["p50_ms"] <= rows[0]["p99_ms"]
+    assert (rows[1]["clients"], rows[1]["overhead_p50_ms"]) == (3, None)
