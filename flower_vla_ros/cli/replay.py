@@ -65,9 +65,9 @@ def command(
     replay.plot(comparisons).savefig(picture, format=plot.suffix[1:])
     plot.parent.mkdir(parents=True, exist_ok=True)
     plot.write_bytes(picture.getvalue())
-    summary = replay.summarise(comparisons) | {"plot": str(plot)}
+    summary = replay.summarise(comparisons)
     if as_json:
-        print(json.dumps(summary))
+        print(json.dumps(summary | {"plot": str(plot)}))
         return
     width = max(map(len, ["channel", *summary["channels"]]))
     print(f"{'channel':{width}}  mean error   max error    if still  unit")

@@ -51,8 +51,9 @@ class Topics:
         return topic if topic.startswith("/") else f"{self._prefix}/{_expanded(topic)}"
 
     def _likeliest_prefix(self, profile: Profile) -> str:
-        sections = [*profile.cameras.values(), *profile.joint_states, *profile.outputs]
-        wanted = {_expanded(topic) for topic in ("~/commands", "~/episode", *(section.topic for section in sections))}
+        topics = [camera.topic for camera in profile.cameras.values()]
+        topics += [source.topic for source in profile.joint_states] + [output.topic for output in profile.outputs]
+        wanted = {_expanded(topic) for topic in ("~/commands", "~/episode", *topics)}
         ends = [f"/{topic}{tail}" for topic in wanted if not topic.startswith("/") for tail in ("", "/compressed")]
         votes = Counter(name.removesuffix(end) for name in self._types for end in ends if name.endswith(end))
         best = sorted(prefix for prefix, count in votes.items() if count == max(votes.values()))

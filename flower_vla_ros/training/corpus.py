@@ -55,7 +55,7 @@ class Share:
     """One robot in one action space."""
 
     def __init__(self, table: Table, draft: Entry, held_out: float, seed: int, earlier: Entry | None = None) -> None:
-        """`draft` lacks only its statistics. `earlier` is the same entry of the checkpoint that training starts from."""
+        """`draft` lacks only its statistics. `earlier` is the same entry of the starting checkpoint."""
         self.table = table
         count = len(table.episodes)
         held = max(round(held_out * count), int(held_out > 0 and count >= _FEWEST_EPISODES_TO_SPLIT))
@@ -72,7 +72,8 @@ class Share:
         if earlier and (earlier.spec.actions, earlier.relative_joints) != (spec.actions, draft.relative_joints):
             earlier = None
         actions, self.rarely_moving = measure(spec.actions, self.training, action_rows)
-        changes: dict[str, Any] = {"action_statistics": joined(actions, earlier and earlier.action_statistics)}
+        actions = joined(actions, earlier.action_statistics if earlier else None)
+        changes: dict[str, Any] = {"action_statistics": actions}
         if spec.state:
             state = without_slivers(measure(spec.state, self.training, table.records["state"].__getitem__)[0])
             state = joined(state, earlier.state_statistics if earlier and earlier.spec.state == spec.state else None)

@@ -140,7 +140,7 @@ class LeRobotDataSet:
         tasks = pq.read_table(self.path / "meta/tasks.parquet").to_pydict()
         numbers = tasks.pop("task_index")
         # The text is a pandas index, with or without a name.
-        texts = tasks.get("task") or next(iter(tasks.values()), [])
+        texts: list[str] = tasks.get("task") or next(iter(tasks.values()), [])
         files = {}
         for part in sorted((self.path / "meta/episodes").rglob("*.parquet")):
             wanted = [name for name in pq.read_schema(part).names if not name.startswith("stats/")]
@@ -170,7 +170,7 @@ class LeRobotDataSet:
 
     def _places(self, section: str, columns: Mapping[str, Column], usual: str) -> dict[str, tuple[str, int]]:
         """A column is `NAME` of the usual feature, `FEATURE:NAME` or `FEATURE:PLACE`."""
-        places = {}
+        places: dict[str, tuple[str, int]] = {}
         for key, feature in self._info.features.items():
             if len(feature.shape) == 1 and feature.dtype != "string":
                 for place, label in [

@@ -72,5 +72,5 @@ def build_optimizers(
 
 
 def rate_share(step: int, steps: int) -> float:
-    """Of the peak learning rate at step 1 to `steps`: a short rise, a plateau, then a line to zero over the last 70%."""
+    """Of the peak learning rate at step 1 to `steps`: a short rise, a plateau, then down to zero over the last 70%."""
     return min(step / min(0.03 * steps, 500), 1, (steps + 1 - step) / (0.7 * steps))

@@ -1,4 +1,4 @@
-"""The training loop. Each step's samples and randomness follow from the seed, so a resumed run repeats an unbroken one."""
+"""The training loop. The seed decides each step's samples and noise, so a resumed run repeats an unbroken one."""
 
 import math
 from collections.abc import Collection

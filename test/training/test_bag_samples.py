@@ -180,7 +180,7 @@ def test_episodes_are_excluded_by_name_and_a_mistyped_name_is_refused(tmp_path):
     path = write_bag(tmp_path / "monday", ARM, "joint_single", episodes=3)
     samples, _ = read_samples(path, ARM, "joint_single", exclude=["monday:1"])
     assert {sample.episode for sample in samples} == {f"{path}:0", f"{path}:2"}
-    with pytest.raises(FlowerError, match="--exclude names .'monday:3'"):
+    with pytest.raises(FlowerError, match=r"--exclude names \['monday:3'"):
         read_samples(path, ARM, "joint_single", exclude=["monday:3"])
 
 
@@ -201,7 +201,7 @@ def test_two_robots_in_one_bag_need_a_namespace(tmp_path):
         recorder.say("instruction", 0, instruction)
         recorder.demonstrate("joint_single")
     save_messages(tmp_path / "bag", recorders[0].messages + recorders[1].messages)
-    with pytest.raises(FlowerError, match="'/a', '/b'.*--namespace"):
+    with pytest.raises(FlowerError, match=r"'/a', '/b'.*--namespace"):
         read_samples(tmp_path / "bag", ARM, "joint_single")
     assert read_samples(tmp_path / "bag", ARM, "joint_single", namespace="b")[0][0].instruction == "second"
 

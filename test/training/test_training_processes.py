@@ -50,7 +50,7 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(tmp_path):
     assert not (tmp_path / "broken").exists()
     assert load_policy(max(unfinished.glob("step-*"))).spec.robot == "arm"
 
-    with pytest.raises(FlowerError, match="other settings or data .seed was 0"):
+    with pytest.raises(FlowerError, match=r"other settings or data \(seed was 0"):
         finetune(bag, output=tmp_path / "broken", seed=1, **options)
     assert finetune(bag, output=tmp_path / "broken", **options)["resumed_at"] >= 5
     finetune(bag, output=tmp_path / "whole", **options)
