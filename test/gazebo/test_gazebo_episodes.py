@@ -38,7 +38,7 @@ def test_the_experts_actions_solve_nine_of_ten_episodes_through_the_node(graph):
     [
         (lambda node: os.killpg(node.pid, signal.SIGINT), 0),
         (lambda node: node.kill(), -signal.SIGKILL),
-        (lambda node: descendant(node, "gz sim -s").kill(), 1),
+        (lambda node: descendant(node, "world.sdf").kill(), 1),
     ],
     ids=["Ctrl-C", "node killed", "Gazebo killed"],
 )

@@ -117,14 +117,14 @@ def test_gazebos_own_reset_begins_an_episode(running):
     types = ["--reqtype", "gz.msgs.WorldControl", "--reptype", "gz.msgs.Boolean"]
     command = ["gz", "service", "-s", "/world/flower/control", *types, "--timeout", "30000", "-r", "reset {all: true}"]
     heard = len(view.joints)
-    subprocess.run(command, env=descendant(process, "gz sim -s").environ(), check=True)
+    subprocess.run(command, env=descendant(process, "world.sdf").environ(), check=True)
     view.wait_for_episodes(count + 1)
     assert min(map(stamp_ns, view.joints[heard:])) < before_ns
     assert_scene_is_set(view)
 
 
 def test_gazebos_transport_is_private_and_on_loopback(running):
-    server = descendant(running[2], "gz sim -s")
+    server = descendant(running[2], "world.sdf")
     assert server.environ()["GZ_PARTITION"].startswith("flower_vla_")
     assert {connection.laddr.ip for connection in server.net_connections("tcp")} == {"127.0.0.1"}
 
@@ -136,11 +136,9 @@ def test_the_base_rests_if_the_bridge_hangs_while_it_drives(running):
     drive(graph, view, -0.3, 0.0, 0.5)
     bridge.suspend()
     try:
-        environment = descendant(process, "gz sim -s").environ()
+        environment = descendant(process, "world.sdf").environ()
         command = ["gz", "topic", "-e", "-t", "/joint_states", "-n", "100", "--json-output"]
-        lines = subprocess.run(
-            command, env=environment, check=True, capture_output=True, timeout=90
-        ).stdout.splitlines()
+        lines = subprocess.check_output(command, env=environment, timeout=90).splitlines()
     finally:
         bridge.resume()
     (axis,) = (joint["axis1"] for joint in json.loads(lines[-1])["joint"] if joint["name"] == "base_x")

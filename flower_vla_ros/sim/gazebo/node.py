@@ -88,7 +88,10 @@ class GazeboSim(SimNode):
             while call.poll() is None:
                 yield
         else:
-            raise FlowerError("Gazebo did not put the cubes back. See its messages.")
+            raise FlowerError(
+                "Gazebo does not report the cubes in their places, as happens after Harmonic's own reset. "
+                "Restart it, and reset with the service sim/reset."
+            )
         # No frame of the old scene may still be on its way.
         yield from self._wait(lambda: False, 0.2)
         self._instruction.publish(String(data=world.layout.instruction))
