@@ -136,6 +136,9 @@ class Scheduler:
             votes[: len(rest)] += weights
             actions = actions.astype(np.float64)
             actions[: len(rest)] += (rest - actions[: len(rest)]) * (weights / (weights + 1))[:, None]
+        elif request.prefix is not None:
+            # The sampler only comes close to the rows that were played meanwhile, and the seam lies among them.
+            actions = np.concatenate([request.prefix[: request.delay_steps], actions[request.delay_steps :]])
         start_ns = max(now_ns, played_ns) if request.at_rest else stamp_ns
         self.plan = Plan(start_ns, self._step_ns, actions, steps, votes)
         return self.plan

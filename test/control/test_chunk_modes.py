@@ -51,6 +51,12 @@ def test_rtc_passes_the_unplayed_rows_and_the_measured_delay():
     assert second.delay_steps == 2
 
 
+def test_rtc_keeps_the_rows_that_were_played_while_it_predicted():
+    loop = loop_with(once(RAMP, [0.5] * 8), {"continues_prefix": True}, mode="rtc", delay_s=0.14)
+    loop.run(0.8)
+    np.testing.assert_allclose(loop.controller.scheduler.plan.actions[:, 0], [0.05, 0.06] + [0.5] * 6)
+
+
 def test_a_prefix_is_resampled_when_the_frame_falls_between_steps():
     loop = loop_with(RAMP, {"continues_prefix": True}, mode="rtc")
     loop.run(0.1)
