@@ -16,6 +16,8 @@ from support.serving_fleet import CLIENTS, DEADLINE_S, predict
 from flower_vla_ros import load_policy
 from flower_vla_ros.serving.settings import is_loopback
 
+pytestmark = pytest.mark.skipif(sys.version_info < (3, 11), reason="Ray needs Python 3.11")
+
 UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 
 
