@@ -40,7 +40,8 @@ def decode(kind: type[Message], text: Any) -> Message:
         return kind.model_validate_json(text.data)
     except ValidationError as error:
         fault = error.errors()[0]
+        cause = " ".join([*map(str, fault["loc"]), fault["msg"]])
         raise FlowerError(
             f"Ignored {text.data!r:.100} on {STEP_TOPIC if kind is Step else DONE_TOPIC}: "
-            f"{' '.join([*map(str, fault['loc']), fault['msg']])}. Send JSON with the keys {list(kind.model_fields)}."
+            f"{cause}. Send JSON with the keys {list(kind.model_fields)}."
         ) from None

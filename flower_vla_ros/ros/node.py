@@ -51,7 +51,7 @@ def new_node(name: str, parameters: Parameters) -> Node:
 
 
 class PolicyNode:
-    _input_topics = InputTopics
+    _input_topics: type[InputTopics] = InputTopics
 
     def __init__(self, parameters: Parameters, profile: Profile, load: Callable[[], Policy | None]) -> None:
         self.node = node = new_node(NODE_NAME, parameters)

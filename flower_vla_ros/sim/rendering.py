@@ -20,6 +20,14 @@ MAX_SIDE = 2048
 _FOV_RAD = {**CAMERA_FOV_RAD, "overview": 0.95}
 _PLANE = int(mujoco.mjtGeom.mjGEOM_PLANE)
 _LIBRARIES = {"egl": "EGL", "osmesa": "OSMesa"}
+_FIX = "Install Mesa's EGL (apt install libegl1 libgl1-mesa-dri), or install libosmesa6 and set MUJOCO_GL=osmesa."
+
+
+def gl_backend() -> str:
+    installed = (name for name, library in _LIBRARIES.items() if ctypes.util.find_library(library))
+    if backend := os.environ.get("MUJOCO_GL", "").strip().lower() or next(installed, None):
+        return backend
+    raise FlowerError(f"The simulator's cameras need OpenGL, but neither libEGL nor libOSMesa was found. {_FIX}")
 
 
 @cache
@@ -27,17 +35,13 @@ def _gl_context() -> Any:
     """One for the whole process: with several, OSMesa silently returns another context's picture."""
     # On a few cores, Mesa's rasteriser threads cost more than they save on small images.
     os.environ.setdefault("LP_NUM_THREADS", "0")
-    installed = (name for name, library in _LIBRARIES.items() if ctypes.util.find_library(library))
-    backend = os.environ.get("MUJOCO_GL", "").strip().lower() or next(installed, None)
-    fix = "Install Mesa's EGL (apt install libegl1 libgl1-mesa-dri), or install libosmesa6 and set MUJOCO_GL=osmesa."
-    if backend is None:
-        raise FlowerError(f"The simulator's cameras need OpenGL, but neither libEGL nor libOSMesa was found. {fix}")
+    backend = gl_backend()
     try:
         context = import_module(f"mujoco.{backend}").GLContext(1, 1)
         context.make_current()
     except (ImportError, AttributeError, RuntimeError, OSError) as error:
         raise FlowerError(
-            f"The simulator's cameras could not start OpenGL through {backend} ({error}). {fix}"
+            f"The simulator's cameras could not start OpenGL through {backend} ({error}). {_FIX}"
         ) from None
     atexit.register(context.free)
     return context

@@ -3,6 +3,7 @@
 import atexit
 import io
 import logging
+import os
 from collections.abc import Callable, Collection
 from contextlib import redirect_stdout
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from flower_vla_ros.control.inputs import Frame
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import Floats, Image
 from flower_vla_ros.sim.libero.protocols import CAMERAS
+from flower_vla_ros.sim.rendering import gl_backend
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Scene:
     """A new one ends the last: robosuite frees an old scene's textures in whichever OpenGL context is current."""
 
     def __init__(self, task: Task, image_size: int) -> None:
+        os.environ["MUJOCO_GL"] = gl_backend()
         # robosuite warns at import that it has no private settings file.
         logging.getLogger("robosuite_logs").disabled = True
         from libero.libero.envs import OffScreenRenderEnv
