@@ -43,6 +43,7 @@ def read_act(body: bytes, policy: Policy, stats: str | None) -> Act:
     key = fields.get("unnorm_key")
     if "instruction" not in fields or not isinstance(key, str | None):
         raise FlowerError("The body needs image and instruction. It may name its statistics, as text, in unnorm_key.")
+    convert: Callable[[Floats], Floats]
     if isinstance(policy, ChoosesStatistics):
         policy, convert = policy.for_http(key), _unchanged
     elif key in (None, stats):

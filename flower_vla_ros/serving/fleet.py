@@ -17,6 +17,8 @@ from flower_vla_ros.serving.settings import Settings
 APPLICATION = "flower_vla"
 _SPARE_REQUESTS = 16
 """Ray counts a websocket as a request. These leave room for health checks, and for a quick refusal."""
+_ROUND_ROBIN = "ray.serve.experimental.round_robin_router.RoundRobinRouter"
+"""The default router can send a whole burst to one replica, and a websocket then stays there."""
 _QUIET = {"enable_access_log": False, "log_level": "WARNING"}
 
 
@@ -80,6 +82,7 @@ def fleet(settings: Settings, replicas: int, address: str | None = None, gpus: f
             num_replicas=replicas,
             max_ongoing_requests=settings.max_connections + _SPARE_REQUESTS,
             max_queued_requests=_SPARE_REQUESTS + settings.max_connections,
+            request_router_config={"request_router_class": _ROUND_ROBIN},
             max_constructor_retry_count=1,
             graceful_shutdown_wait_loop_s=0.2,
             graceful_shutdown_timeout_s=2,
@@ -126,6 +129,8 @@ def _start(replicas: int, stack: ExitStack) -> None:
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         # Robots wait for the replicas, which would otherwise yield to every other process.
         "RAY_worker_niceness": "0",
+        # After the default of 0.1 s, a busy replica would be passed over for the whole life of a connection.
+        "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",
     }
     stack.enter_context(_environment(private))
     import ray
