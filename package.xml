@@ -6,6 +6,7 @@
   <maintainer email="maintainers@example.org">The flower_vla_ros maintainers</maintainer>
   <license>LicenseRef-Unspecified</license>
 
+  <exec_depend>ament_index_python</exec_depend>
   <exec_depend>diagnostic_msgs</exec_depend>
   <exec_depend>geometry_msgs</exec_depend>
   <exec_depend>launch</exec_depend>
