@@ -28,7 +28,7 @@ class Done(Frozen):
     command: dict[str, float]
 
 
-Message = TypeVar("Message", Step, Done)
+Message = TypeVar("Message", bound=Frozen)
 
 
 def encode(message: Step | Done) -> Any:

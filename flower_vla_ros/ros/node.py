@@ -67,8 +67,9 @@ class PolicyNode:
         self._say("status", f"stopped: Loading {parameters.checkpoint or 'the profile'}.")
 
         policy = load()
+        spec = policy.spec if policy else None
         simulated = bool(parameters.sim or parameters.use_sim_time)
-        self.controller = controller = Controller(profile, policy and policy.spec, parameters, simulated=simulated)
+        self.controller = controller = Controller(profile, spec, parameters, simulated=simulated)
         controller.set_instruction(parameters.instruction)
         self._autostart, self._dry_run = parameters.autostart, parameters.dry_run
         self._quiet_until_s = time.monotonic() + (_SIMULATOR_START_S if parameters.sim else _PATIENCE_S)
