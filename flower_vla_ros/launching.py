@@ -44,7 +44,7 @@ def run_node(
         sys.setswitchinterval(0.0005)
         with interruption() as done, child(simulator, done, report) if simulator else nullcontext():
             if show:
-                running.node.create_timer(0.2, lambda: controller.faulted and done.set(), clock=STEADY)
+                running.node.create_timer(0.2, lambda: done.set() if controller.faulted else None, clock=STEADY)
             try:
                 spin(running.node, done)
                 fault = controller.faulted and controller.stop_reason

@@ -105,7 +105,7 @@ class _Robot(Node):
             self._frame = Image(height=height, width=width, encoding="rgb8", step=3 * width, data=data)
         self._cameras = [self.create_publisher(type(self._frame), c.topic, 2) for c in profile.cameras.values()]
         self._joints = self.create_publisher(JointState, profile.joint_states[0].topic, 2)
-        self._start = self.create_client(Trigger, "flower_vla/start")
+        self._start: Any = self.create_client(Trigger, "flower_vla/start")
         self.create_subscription(Twist, "cmd_vel", self._on_command, 10)
         self.create_subscription(JointTrajectory, "flower_vla/action_chunk", self._on_chunk, 10)
         self.status = ""

@@ -45,11 +45,15 @@ def check_graph(
 ) -> Report:
     node = new_node(f"{NODE_NAME}_check", parameters)
     try:
-        controller = Controller(profile, policy and policy.spec, parameters)
+        controller = Controller(profile, policy.spec if policy else None, parameters)
         inputs = InputTopics(node, controller)
         outputs = CommandOutputs(node, profile, profile.outputs_for(controller.channels), dry_run=True)
-        node.create_timer(0.1, outputs.problem, clock=STEADY)
-        node.create_timer(0.1, inputs.watch_graph, clock=STEADY)
+
+        def watch_graph() -> None:
+            inputs.watch_graph()
+            outputs.problem()  # Asks each controller for its settings.
+
+        node.create_timer(0.1, watch_graph, clock=STEADY)
         _listen(node, 1.5)
         before = [sensor.received for sensor in inputs.sensors]
         _listen(node, seconds)
@@ -91,7 +95,7 @@ def _sensors(node: Node, controller: Controller, inputs: InputTopics, rates: lis
         elif hasattr(message, "name"):
             found += f", joints {', '.join(message.name)}"
         timeline = timelines.get(sensor.topic, controller.inputs.pose if hasattr(message, "pose") else None)
-        yield Finding(sensor.topic, found, timeline and timeline.problem(now(node).ros_ns))
+        yield Finding(sensor.topic, found, timeline.problem(now(node).ros_ns) if timeline else None)
 
 
 def _robot(node: Node, controller: Controller) -> Iterator[Finding]:
@@ -141,8 +145,8 @@ def _policy(policy: Policy, snapshot: Snapshot, parameters: Parameters, pictures
     for dimension, value, (low, high) in zip(spec.state, state, spec.state_range, strict=False):
         margin = max(_RANGE_MARGIN * (high - low), 0.02)
         if not low - margin <= value <= high + margin:
-            fault = f"Training saw {low:.3f} to {high:.3f}. Start from a pose like the recordings', or check its unit."
-            yield Finding(f"state {dimension.name}", f"{value:.3f}", fault)
+            fix = f"Training saw {low:.3f} to {high:.3f}. Start from a pose like the recordings', or check its unit."
+            yield Finding(f"state {dimension.name}", f"{value:.3f}", fix)
     try:
         observation = snapshot.observation(parameters.instruction)
         pictures.mkdir(parents=True, exist_ok=True)
@@ -159,7 +163,8 @@ def _policy(policy: Policy, snapshot: Snapshot, parameters: Parameters, pictures
         yield Finding("inference", "failed", str(error))
         return
     budget_s = spec.chunk_length / (spec.rate_hz or 1) / 2
-    found, fault = f"{max(seconds[1:]) * 1e3:.0f} ms of the {budget_s * 1e3:.0f} ms that half a chunk lasts", None
+    found = f"{max(seconds[1:]) * 1e3:.0f} ms of the {budget_s * 1e3:.0f} ms that half a chunk lasts"
+    fault: str | None = None
     if not np.isfinite(actions).all():
         fault = "It returned a non-finite action. Check the checkpoint."
     elif max(seconds[1:]) > budget_s and spec.chunk_length > 1 and parameters.mode != "sync":

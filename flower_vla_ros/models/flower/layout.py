@@ -18,7 +18,10 @@ from flower_vla_ros.models.weights import Shape, Stored, Weights, check_tensors,
 
 FLOW_TOKEN = 51289
 ENCODER_HEAD_WIDTH = 64
-_FLORENCE_LAYERS = {((128, 256, 512, 1024), 768): 6, ((256, 512, 1024, 2048), 1024): 12}
+_FLORENCE_LAYERS: dict[tuple[tuple[int, ...], int], int] = {
+    ((128, 256, 512, 1024), 768): 6,
+    ((256, 512, 1024, 2048), 1024): 12,
+}
 _FLORENCE_DEPTHS = (1, 1, 9, 1)
 
 VLM_NAMES = (
