@@ -305,8 +305,9 @@ class Controller:
         assert self.body
         # Just after a command the robot still lags it, so starting at the measurement would be a step backwards.
         # A gripper that holds an object lags its command for ever.
-        recent = now.ros_ns - self._ticked_ns <= self.profile.safety.max_input_age_s * 1e9
-        sent = self._last_grippers | (self._last_command if recent else {})
+        if now.ros_ns - self._ticked_ns > self.profile.safety.max_input_age_s * 1e9:
+            self._last_command = {}
+        sent = self._last_grippers | self._last_command
         dimensions = self.mapping.dimensions if self.mapping and self.authority == "policy" else {}
         self._ticked_ns = now.ros_ns - round(self.profile.period_s * 1e9)
         binary = [name for name, dimension in dimensions.items() if dimension.binary]

@@ -114,3 +114,15 @@ def test_a_takeover_makes_no_step_when_the_robot_lags_its_commands():
     loop.controller.take_over(loop.now)
     loop.run(0.3)
     assert np.diff(column(loop.commands, "j0")).min() >= 0
+
+
+def test_a_takeover_just_after_a_start_does_not_return_to_where_an_earlier_run_ended():
+    loop = shared(LEADER).start()
+    loop.run(1)
+    loop.controller.stop("Stopped.")
+    loop.run(1)
+    loop.robot.positions["j0"] = -1.5
+    loop.run(1)
+    loop.start().infer()
+    loop.controller.take_over(loop.now)
+    assert column(loop.run(0.1), "j0") == pytest.approx(-1.5)
