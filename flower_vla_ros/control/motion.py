@@ -39,6 +39,7 @@ class Motion:
         start = measured.commands | sent
         self._profile = profile
         self._blended_s = 0.0
+        self._guided: set[str] = set()
         self.joints: dict[str, JointLimiter] = {}
         self._grippers: dict[str, GripperLimiter] = {}
         self._base: dict[str, VelocityLimiter] = {}
@@ -103,10 +104,15 @@ class Motion:
     def _speed_share(self, goals: Mapping[str, float], pose: Pose | None, dt_s: float) -> float:
         """The speed limits rise from zero over the blend, and stay low until a distant goal has been reached."""
         blend_s = self._profile.safety.blend_s
+        far = {name for name, joint in self.joints.items() if name in goals and joint.is_far_from(goals[name])}
+        if pose and self.effector and self.effector.is_far_from(pose):
+            far.add(POSE[0])
+        if far - self._guided:
+            # A leader that starts late, or returns from a silence, may be anywhere.
+            self._blended_s = 0.0
+        self._guided = set(goals)
         if self._blended_s >= blend_s:
             return 1.0
-        far = any(name in goals and joint.is_far_from(goals[name]) for name, joint in self.joints.items())
-        far = far or bool(pose and self.effector and self.effector.is_far_from(pose))
         if not (far and self._blended_s >= _APPROACH_SHARE * blend_s):
             self._blended_s += dt_s
         return min(self._blended_s / blend_s, 1.0)

@@ -126,3 +126,14 @@ def test_a_takeover_just_after_a_start_does_not_return_to_where_an_earlier_run_e
     loop.start().infer()
     loop.controller.take_over(loop.now)
     assert column(loop.run(0.1), "j0") == pytest.approx(-1.5)
+
+
+def test_a_leader_that_starts_late_or_returns_elsewhere_is_approached_slowly():
+    loop = shared(LEADER, safety={"blend_s": 1.0})
+    loop.controller.take_over(loop.now)
+    for goal in (-1.5, 0.0):
+        loop.each_step = lambda: None
+        loop.run(2)
+        loop.each_step = lambda goal=goal: loop.teleop(dict.fromkeys(JOINTS, goal))
+        assert abs(np.diff(column(loop.run(2), "j0"))).max() < 0.3 * 2 / 50
+        assert loop.run(2)[-1]["j0"] == pytest.approx(goal)
