@@ -117,6 +117,7 @@ class Controller:
         self._blocks[source] = (problem, policy_only)
 
     def set_instruction(self, instruction: str) -> None:
+        instruction = "" if instruction.isspace() else instruction
         if instruction != self.instruction:
             self.instruction, self._failure = instruction, None
             if self.authority == "policy":

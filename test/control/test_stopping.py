@@ -228,9 +228,10 @@ def test_it_does_not_start_without_an_instruction_or_outside_the_limits():
             arm(), ScriptedPolicy(spec_for(arm(), "eef_delta"), [0] * 7), robot=IdealRobot(arm(), position=(2, 0, 0))
         ).start()
     loop = Loop(arm(), policy)
-    loop.controller.set_instruction("")
-    with pytest.raises(FlowerError, match="no instruction"):
-        loop.start()
+    for blank in ("", " \n"):
+        loop.controller.set_instruction(blank)
+        with pytest.raises(FlowerError, match="no instruction"):
+            loop.start()
 
 
 def test_it_does_not_start_without_limits_from_either_source():
