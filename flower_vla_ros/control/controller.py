@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
+from flower_vla_ros.control.grips import Grips
 from flower_vla_ros.control.inputs import Inputs
 from flower_vla_ros.control.limiters import Hits
 from flower_vla_ros.control.motion import Measured, Motion
@@ -62,7 +63,7 @@ class Controller:
         self._motion: Motion | None = None
         self._playback: Playback | None = None
         self._holds: list[Values] = []
-        self._last_grippers: Values = {}
+        self._grips = Grips(profile)
         self._last_command: Values = {}
         self._in_flight: tuple[Request, int] | None = None
         self._answer_wanted = False
@@ -90,6 +91,8 @@ class Controller:
     def on_joints(self, positions: Mapping[str, float], header_ns: int, now: Now) -> None:
         self.sync_clock(now)
         self.inputs.add_joints(positions, header_ns, now.ros_ns)
+        if not self._motion:
+            self._grips.observe(positions)
         if self._motion and self.body and (jumped := self.inputs.jumped_joint(positions, self.body.limits)):
             if self._simulated:
                 self.reset(now)
@@ -148,7 +151,8 @@ class Controller:
         """Forgets the episode. Whoever was in control carries on from wherever the robot is next measured."""
         self._let_go()
         self.inputs.clear()
-        self._last_grippers = {} if self._simulated else self._last_grippers
+        if self._simulated:
+            self._grips = Grips(self.profile)
         self._cleared_ns = now.ros_ns
         if self.scheduler:
             self.scheduler.reseed()
@@ -222,7 +226,7 @@ class Controller:
         else:
             goals = self._playback.goals(now.ros_ns + round(self.profile.period_s * 1e9)) if self._playback else {}
         self._last_command = command = self._motion.step(goals, measured, elapsed_s)
-        self._last_grippers |= {name: command[name] for name in self.profile.grippers if name in command}
+        self._grips.remember(command, measured.commands)
         return command
 
     def take_hold(self, *, new_only: bool = False) -> Values | None:
@@ -305,10 +309,9 @@ class Controller:
     def _engage(self, driven: Collection[str], now: Now) -> Motion:
         assert self.body
         # Just after a command the robot still lags it, so starting at the measurement would be a step backwards.
-        # A gripper that holds an object lags its command for ever.
         if now.ros_ns - self._ticked_ns > self.profile.safety.max_input_age_s * 1e9:
             self._last_command = {}
-        sent = self._last_grippers | self._last_command
+        sent = self._grips.commands | self._last_command
         dimensions = self.mapping.dimensions if self.mapping and self.authority == "policy" else {}
         self._ticked_ns = now.ros_ns - round(self.profile.period_s * 1e9)
         binary = [name for name, dimension in dimensions.items() if dimension.binary]

@@ -147,6 +147,10 @@ def test_a_paused_clock_is_no_fault():
 
 def test_a_hold_is_not_measured_again_and_a_gripper_keeps_its_grip():
     loop = driving()
+    loop.robot.positions["left/finger"] = 0.03
+    loop.advance(0.001)
+    loop.sense()
+    loop.tick()
     loop.controller.stop("Stopped.")
     loop.robot.obey = lambda _: None
     loop.robot.positions |= {"left/j0": loop.robot.positions["left/j0"] - 0.05, "left/finger": 0.03}
@@ -243,3 +247,16 @@ def test_it_does_not_start_without_limits_from_either_source():
     loop.controller.describe(f"<robot>{''.join(map(limit.format, JOINTS))}</robot>")
     positions = column(loop.start().run(2), "j0")
     assert (positions.max(), np.diff(positions).max()) == pytest.approx((0.5, 0.02))
+
+
+@pytest.mark.parametrize(("opening", "moved_to"), [(0.0, 0.08), (1.0, 0.03)], ids=["opened", "closed on an object"])
+def test_a_gripper_that_was_moved_during_a_stop_does_not_snap_back(opening, moved_to):
+    profile = arm(teleop={"inputs": [{"type": "JointState", "topic": "leader", "joints": [*JOINTS, "finger"]}]})
+    loop = Loop(profile, ScriptedPolicy(spec_for(profile, "joint_single"), [0] * 7 + [opening])).start()
+    loop.run(1)
+    loop.controller.stop("Stopped.")
+    loop.run(1)
+    loop.robot.positions["finger"] = moved_to
+    loop.run(0.1)
+    loop.controller.take_over(loop.now)
+    assert column(loop.run(0.2), "finger") == pytest.approx(moved_to)
