@@ -75,11 +75,19 @@ class Controller:
 
     def describe(self, urdf: str | None) -> None:
         try:
-            self.body = Body(self.profile, self.channels, urdf)
+            body = Body(self.profile, self.channels, urdf)
         except FlowerError as error:
             if self.profile.urdf:
                 raise
             self.body_problem = str(error)
+            return
+        if self.body and self.body.described and not body.described:
+            return  # A gripper's or a camera's driver may publish its own on the same topic.
+        if self.body and self._motion and body.differs(self.body, self._motion.joints, self.inputs.positions()):
+            self._halt(
+                f"{self.profile.description_topic} has brought other limits or another tip. Check that it is right."
+            )
+        self.body = body
 
     def sync_clock(self, now: Now) -> None:
         rewound = now.ros_ns < self._seen_ns

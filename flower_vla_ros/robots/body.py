@@ -9,6 +9,8 @@ from flower_vla_ros.robots.parts import Joint, Rates
 from flower_vla_ros.robots.profile import CARTESIAN, Profile
 from flower_vla_ros.robots.urdf import Chain, Pose, UrdfJoint, arm_chain, parse_joints
 
+_SAME_POSE = 1e-6
+
 
 @dataclass(frozen=True)
 class JointLimits:
@@ -29,6 +31,8 @@ class Body:
             joints = parse_joints(read_bytes(profile.urdf), profile.urdf)
         elif description:
             joints = parse_joints(description, profile.description_topic)
+        self.described = bool(joints.keys() & profile.joints.keys())
+        """Whether the URDF is of this robot."""
         source = profile.urdf or profile.description_topic
         commanded = {name for output in profile.outputs_for(channels) for name in output.channels}
         self.limits: dict[str, JointLimits] = {}
@@ -59,6 +63,12 @@ class Body:
     def tip_pose(self, positions: Mapping[str, float]) -> Pose | None:
         """None if the pose comes from a topic, or is not needed."""
         return self._chain.pose(self.in_si(positions)) if self._chain else None
+
+    def differs(self, other: "Body", joints: Collection[str], positions: Mapping[str, float]) -> bool:
+        """In the limits of `joints`, or in where the tip is."""
+        ours, theirs = self.tip_pose(positions), other.tip_pose(positions)
+        moved = ours and theirs and abs(ours.motion_to(theirs)).max() > _SAME_POSE
+        return bool(moved) or any(self.limits[name] != other.limits[name] for name in joints)
 
     def in_si(self, positions: Mapping[str, float]) -> dict[str, float]:
         return {name: positions[name] / joint.per_si for name, joint in self._profile.joints.items()}

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from support.loop import PICTURE, Loop, column
-from support.robots import JOINTS, IdealRobot, ScriptedPolicy, arm, mobile, spec_for
+from support.robots import EFFECTOR, JOINTS, POSE_OUTPUT, IdealRobot, ScriptedPolicy, arm, mobile, spec_for
 
 from flower_vla_ros import FlowerError
 
@@ -28,6 +28,11 @@ def assert_held(loop, cause):
     assert loop.run(1) == []
     assert loop.status.startswith("stopped")
     assert cause in loop.status
+
+
+def description(joints, upper=0.5):
+    joint = '<joint name="{}" type="revolute"><limit lower="-0.5" upper="{}" velocity="1"/></joint>'
+    return f"<robot>{''.join(joint.format(name, upper) for name in joints)}</robot>"
 
 
 def raises(error):
@@ -243,8 +248,7 @@ def test_it_does_not_start_without_limits_from_either_source():
     loop = Loop(profile, ScriptedPolicy(spec_for(profile, "joint_single"), [1] * 8))
     with pytest.raises(FlowerError, match="j0 has no min limit, in the profile or from robot_description"):
         loop.start()
-    limit = '<joint name="{}" type="revolute"><limit lower="-0.5" upper="0.5" velocity="1"/></joint>'
-    loop.controller.describe(f"<robot>{''.join(map(limit.format, JOINTS))}</robot>")
+    loop.controller.describe(description(JOINTS))
     positions = column(loop.start().run(2), "j0")
     assert (positions.max(), np.diff(positions).max()) == pytest.approx((0.5, 0.02))
 
@@ -260,3 +264,29 @@ def test_a_gripper_that_was_moved_during_a_stop_does_not_snap_back(opening, move
     loop.run(0.1)
     loop.controller.take_over(loop.now)
     assert column(loop.run(0.2), "finger") == pytest.approx(moved_to)
+
+
+def test_a_repeated_or_foreign_description_changes_nothing_and_one_with_other_limits_stops():
+    loop = Loop(arm(), ScriptedPolicy(spec_for(arm(), "joint_single"), [1] * 8))
+    loop.controller.describe(description(JOINTS))
+    loop.start().run(0.1)
+    for joints in (JOINTS, ["camera_pan"]):
+        loop.controller.describe(description(joints))
+    assert loop.controller.authority == "policy"
+    loop.controller.describe(description(JOINTS, upper=0.3))
+    assert loop.status.startswith("stopped: robot_description has brought other limits")
+    loop.controller.describe(description(["camera_pan"]))
+    assert loop.start().run(1)[-1]["j0"] == pytest.approx(0.3)
+
+
+def test_a_description_that_moves_the_tip_stops():
+    urdf = (
+        '<robot><joint name="j0" type="revolute"><parent link="base"/><child link="tip"/>'
+        '<origin xyz="0.3 0 {}"/></joint></robot>'
+    )
+    profile = arm(effector_output=POSE_OUTPUT, end_effector=EFFECTOR | {"pose_topic": None, "tip_link": "tip"})
+    loop = Loop(profile, ScriptedPolicy(spec_for(profile, "eef_delta"), [0] * 7))
+    loop.controller.describe(urdf.format(0.4))
+    loop.start().run(0.1)
+    loop.controller.describe(urdf.format(0.7))
+    assert column(loop.run(1), "pose.z") == pytest.approx([0.4] * 3)
