@@ -1,7 +1,6 @@
 """Runs a function of tensors on NumPy arrays: as it is, or as a replayed CUDA graph of compiled blocks."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -76,10 +75,12 @@ class EagerRunner:
 class _Graph:
     """One capture, with the buffers that it reads and writes."""
 
-    def __init__(self, run: Program, arrays: Arrays, stream: torch.cuda.Stream, pool: Any) -> None:
+    def __init__(self, arrays: Arrays, device: torch.device) -> None:
         self.pinned = {name: torch.from_numpy(array).pin_memory() for name, array in arrays.items()}
-        self.inputs = {name: tensor.to(stream.device) for name, tensor in self.pinned.items()}
+        self.inputs = {name: tensor.to(device) for name, tensor in self.pinned.items()}
         self.graph = torch.cuda.CUDAGraph()
+
+    def capture(self, run: Program, stream: torch.cuda.Stream, pool: Any) -> None:
         # Compilation, autotuning and the libraries' workspaces all have to happen before the capture.
         for _ in range(WARM_UP_RUNS):
             run(self.inputs)
@@ -99,7 +100,7 @@ class _Graph:
 
 
 class GraphRunner:
-    """Captures a graph for each set of shapes and constants, and keeps the most recently used. Any thread may call it.
+    """Captures a graph for each set of shapes and constants. Any thread may call it.
 
     Every array and the result have the batch first. Batches are filled up to a power of two, so few graphs serve all.
     """
@@ -111,7 +112,7 @@ class GraphRunner:
     def __init__(self, program: Program, device: torch.device) -> None:
         self.program, self.device = program, device
         self._stream = torch.cuda.Stream(device)
-        self._graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
+        self._graphs: dict[Hashable, _Graph] = {}
         self._lock = threading.Lock()
         # The weights and constants were written on another stream.
         torch.cuda.synchronize(device)
@@ -123,17 +124,26 @@ class GraphRunner:
         key = (constants, *((name, array.shape, array.dtype) for name, array in arrays.items()))
         with self._lock, torch.inference_mode(), torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             if key not in self._graphs:
-                self._graphs[key] = self._capture(arrays, constants)
-                if len(self._graphs) > MAX_GRAPHS:
-                    self._graphs.popitem(last=False)
-            self._graphs.move_to_end(key)
+                with self._capturing, _compiling():
+                    self._capture(key, arrays, constants)
             return self._graphs[key].replay(arrays, self._stream)[:count]
 
-    def _capture(self, arrays: Arrays, constants: tuple[Hashable, ...]) -> _Graph:
+    def _capture(self, key: Hashable, arrays: Arrays, constants: tuple[Hashable, ...]) -> None:
+        if len(self._graphs) == MAX_GRAPHS:
+            self._drop_graphs()
         # Graphs can share their memory, since one runs at a time and its result is copied out at once.
         pool = next((other.graph.pool() for other in self._graphs.values()), None)
-        with self._capturing, _compiling():
-            return _Graph(lambda tensors: self.program(tensors, *constants), arrays, self._stream, pool)
+        try:
+            self._graphs[key] = _Graph(arrays, self.device)
+            self._graphs[key].capture(lambda tensors: self.program(tensors, *constants), self._stream, pool)
+        except BaseException:
+            self._drop_graphs()
+            raise
+
+    def _drop_graphs(self) -> None:
+        """All at once: the end of any graph frees its stream's cuBLAS workspace, whose address the others hold."""
+        while self._graphs:
+            self._graphs.popitem()[1].graph.reset()
 
 
 Runner = EagerRunner | GraphRunner

@@ -64,13 +64,32 @@ def test_one_graph_serves_every_input_from_any_thread(folder):
 
 
 @pytest.mark.usefixtures("stand_in_cuda")
-def test_the_least_recently_used_graph_makes_room():
+def test_graphs_make_room_together():
     runner = graphs.GraphRunner(lambda inputs, factor: inputs["x"] * factor, CPU)
     for factor in range(2, 2 + graphs.MAX_GRAPHS):
         assert [runner({"x": np.ones(1)}, each).item() for each in (1, factor)] == [1, factor]
     assert RecordedGraph.captures == graphs.MAX_GRAPHS + 1
-    assert runner({"x": np.full(1, 3.0)}, 2).item() == 6
-    assert RecordedGraph.captures == graphs.MAX_GRAPHS + 2
+    assert [runner({"x": np.full(1, 3.0)}, each).item() for each in (1, 2, 1)] == [3, 6, 3]
+    assert RecordedGraph.captures == graphs.MAX_GRAPHS + 3
+
+
+@pytest.mark.usefixtures("stand_in_cuda")
+def test_a_failed_capture_takes_the_other_graphs_with_it():
+    large_runs = []
+
+    def program(inputs):
+        doubled = 2 * inputs["x"]
+        large_runs.append(len(doubled) > 1)
+        if sum(large_runs[-1 - graphs.WARM_UP_RUNS :]) > graphs.WARM_UP_RUNS:
+            raise RuntimeError("in the capture")
+        return doubled
+
+    runner = graphs.GraphRunner(program, CPU)
+    runner({"x": np.ones(1)})
+    with pytest.raises(RuntimeError, match="in the capture"):
+        runner({"x": np.ones(2)})
+    assert runner({"x": np.full(1, 3.0)}).item() == 6
+    assert RecordedGraph.captures == 3
 
 
 def test_the_program_never_touches_the_host(folder):

@@ -11,11 +11,14 @@ CPU = torch.device("cpu")
 
 
 class RecordedGraph(TorchDispatchMode):
-    captures = 0
+    """As in torch, the end of one graph frees a workspace that the others use too."""
+
+    captures = workspace = 0
 
     def __init__(self):
         super().__init__()
         self.calls = []
+        self.workspace = RecordedGraph.workspace
         RecordedGraph.captures += 1
 
     def __torch_dispatch__(self, operation, _, args=(), kwargs=None):
@@ -25,7 +28,12 @@ class RecordedGraph(TorchDispatchMode):
     def pool(self):
         return None
 
+    def reset(self):
+        RecordedGraph.workspace += bool(self.calls)
+        self.calls = []
+
     def replay(self):
+        assert self.workspace == RecordedGraph.workspace
         for operation, args, kwargs, outputs in self.calls:
             for old, new in zip(tree_leaves(outputs), tree_leaves(operation(*args, **kwargs)), strict=True):
                 if old.data_ptr() != new.data_ptr():
