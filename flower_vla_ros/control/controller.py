@@ -84,9 +84,7 @@ class Controller:
         if self.body and self.body.described and not body.described:
             return  # A gripper's or a camera's driver may publish its own on the same topic.
         if self.body and self._motion and body.differs(self.body, self._motion.joints, self.inputs.positions()):
-            self._halt(
-                f"{self.profile.description_topic} has brought other limits or another tip. Check that it is right."
-            )
+            self._halt(f"{self.profile.description_topic} has brought other limits or another tip. Check it.")
         self.body = body
 
     def sync_clock(self, now: Now) -> None:
