@@ -114,8 +114,9 @@ class GraphRunner:
         self._stream = torch.cuda.Stream(device)
         self._graphs: dict[Hashable, _Graph] = {}
         self._lock = threading.Lock()
-        # The weights and constants were written on another stream.
-        torch.cuda.synchronize(device)
+        # The weights and constants were written on another stream. Waiting for a device breaks any capture on it.
+        with self._capturing:
+            torch.cuda.synchronize(device)
 
     def __call__(self, arrays: Arrays, *constants: Hashable) -> NDArray[Any]:
         count = len(next(iter(arrays.values())))

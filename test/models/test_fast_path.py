@@ -92,6 +92,14 @@ def test_a_failed_capture_takes_the_other_graphs_with_it():
     assert RecordedGraph.captures == 3
 
 
+@pytest.mark.usefixtures("stand_in_cuda")
+def test_no_capture_is_under_way_while_a_new_runner_waits_for_the_device(monkeypatch):
+    excluded = []
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda _: excluded.append(graphs.GraphRunner._capturing.locked()))
+    graphs.GraphRunner(torch.neg, CPU)
+    assert excluded == [True]
+
+
 def test_the_program_never_touches_the_host(folder):
     policy, watch = load_policy(folder, device="cpu", fast=False), DeviceWatch()
     program = ChunkProgram(policy.network.to("meta"), policy.entry)
