@@ -10,14 +10,16 @@ AUTOMATIC = (None, "", "auto")
 
 def choose_device(name: str | torch.device | None) -> torch.device:
     """The first GPU if there is one, unless `name` says otherwise."""
-    available = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    # The count includes GPUs whose driver is too old for this build of torch.
+    usable = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    available = ["cpu", *(f"cuda:{index}" for index in range(usable))]
     if name in AUTOMATIC:
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    chosen = f"cuda:{torch.cuda.current_device()}" if str(name) == "cuda" and torch.cuda.is_available() else str(name)
+        name = "cuda" if usable else "cpu"
+    chosen = f"cuda:{torch.cuda.current_device()}" if str(name) == "cuda" and usable else str(name)
     if chosen not in available:
         raise FlowerError(
             f"device is {str(name)!r}, but torch {torch.__version__} finds only {available}. Choose one of those or "
-            "auto. A GPU needs its driver and a CUDA build of torch."
+            "auto. A GPU needs a CUDA build of torch, and a driver that is new enough for it."
         )
     return torch.device(chosen)
 

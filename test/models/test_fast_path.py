@@ -180,6 +180,13 @@ def test_a_gpu_gets_the_precision_that_it_has(monkeypatch, capability, dtype):
     assert graphs.can_compile(torch.device("cuda")) == (dtype == torch.bfloat16)
 
 
+def test_a_gpu_with_too_old_a_driver_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(FlowerError, match=r"only \['cpu'\].*driver"):
+        devices.choose_device("cuda:0")
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-3), ("bfloat16", 0.03)])
 def test_a_gpu_gives_the_cpus_actions(folder, dtype, tolerance):
