@@ -33,7 +33,7 @@ class ControllerSettings:
         service = f"{topic.rpartition('/')[0]}/get_parameters"
         self._client: Any = node.create_client(GetParameters, service) if self._names else None
         self._questions: dict[str, Any] = {}
-        self._asked_s = 0.0
+        self._asked_s, self._seen = 0.0, False
         self.values: dict[str, Any] | None = None
         """The parameters that it has, once it has answered."""
 
@@ -41,7 +41,9 @@ class ControllerSettings:
         """Call this now and then. It asks again after a fault or a restart, so a corrected controller is accepted."""
         if not (self._client and self._client.service_is_ready()):
             self.values, self._questions, self._asked_s = None, {}, 0.0
-            return None
+            # A target that runs ahead meanwhile would be a step for the controller that returns.
+            return f"The controller behind {self._topic} has gone. Start it again." if self._seen else None
+        self._seen = True
         if self._questions and all(question.done() for question in self._questions.values()):
             answers = {name: question.result().values for name, question in self._questions.items()}
             self.values = {name: parameter_value_to_python(found[0]) for name, found in answers.items() if found}

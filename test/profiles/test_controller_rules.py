@@ -183,3 +183,18 @@ def test_a_controller_that_would_move_wrongly_is_found_by_its_parameters(graph, 
         graph.wait_for(lambda: "not yet told" in (settings.problem() or ""))
         graph.wait_for(lambda: (settings.problem(), settings.values)[1] is not None)
         assert fault in settings.problem() if fault else settings.problem() is None
+
+
+def test_a_controller_that_is_unloaded_stops_the_policy_until_it_is_back(graph):
+    order = [*JOINTS, "finger"]
+    outputs = [{"type": "Float64MultiArray", "topic": "arm/commands", "joints": order}]
+    profile = patient(arm(outputs=outputs, actions={"joint_single": order}))
+    StandInRobot(graph, profile)
+    with running_node(graph, profile, ScriptedPolicy(spec_for(profile, "joint_single"), [0.1] * 8)) as node:
+        for _ in range(2):
+            with c.controller_node(graph, "arm/commands", {"joints": order}):
+                graph.wait_for(node._outputs.senders[0].controller_order)
+                graph.start()
+                graph.wait_for_status("commanding")
+            graph.wait_for(lambda: "has gone" in graph.status, patience_s=30)
+            assert not graph.call("start").success
