@@ -23,6 +23,18 @@ def now(node: Node) -> Now:
     return Now(node.get_clock().now().nanoseconds, time.monotonic_ns())
 
 
+def _readable_type(stream: TeleopStream) -> Any:
+    """A wrong field would otherwise end the node just when a person first reaches for the device."""
+    kind = interface(stream.ros_type)
+    try:
+        stream.read(kind())
+    except (AttributeError, TypeError, ValueError) as error:
+        raise FlowerError(
+            f"Cannot read {stream.topic} by its `fields`: {error}. It has {kind.get_fields_and_field_types()}."
+        ) from None
+    return kind
+
+
 class InputTopics:
     def __init__(self, node: Node, controller: Controller, after_message: Callable[[], None] = lambda: None) -> None:
         self._node, self._controller, self._after_message = node, controller, after_message
@@ -45,7 +57,7 @@ class InputTopics:
         if not profile.urdf:
             self.add(String, profile.description_topic, lambda text: controller.describe(text.data), latched=True)
         for teleop in profile.teleop.inputs:
-            self.add(interface(teleop.ros_type), teleop.topic, partial(self._teleop, teleop))
+            self.add(_readable_type(teleop), teleop.topic, partial(self._teleop, teleop))
         self._button(profile.teleop.button, self._takeover)
         self._button(safety.dead_man, lambda held: controller.on_dead_man(bool(held), now(node)))
         self._emergency = self._button(safety.emergency_stop, controller.on_emergency_stop, latched=True)

@@ -13,6 +13,8 @@ from support.processes import module
 from support.robots import JOINTS, ScriptedPolicy, arm, spec_for
 from support.ros import StandInRobot, patient, running_node
 
+from flower_vla_ros import FlowerError
+from flower_vla_ros.control.controller import Controller
 from flower_vla_ros.robots.images import decode_image
 from flower_vla_ros.robots.streams import stamp_ns
 from flower_vla_ros.ros import displays, inputs
@@ -108,3 +110,10 @@ def test_a_missing_package_is_named_with_the_interpreter_that_lacks_it():
     assert ended.returncode == 1
     assert f"{sys.executable} cannot import rclpy" in ended.stderr
     assert "Traceback" not in ended.stderr
+
+
+def test_a_teleop_field_that_its_message_lacks_is_refused_before_any_message(graph):
+    stream = {"type": "std_msgs/msg/Float64", "topic": "trigger", "fields": {"value": "finger"}}
+    controller = Controller(arm(teleop={"inputs": [stream]}), None)
+    with pytest.raises(FlowerError, match=r"Cannot read trigger.*'value'.*'data'"):
+        inputs.InputTopics(graph.node, controller)
