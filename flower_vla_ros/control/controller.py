@@ -107,7 +107,12 @@ class Controller:
                 self._halt(f"Joint {jumped} jumped further than it can move. Check its sensor and its publishers.")
 
     def on_teleop(self, stream: TeleopStream, values: Values, now: Now) -> None:
-        if self._teleop.add(stream, values, now.steady_ns) and self._push_takes_over:
+        if self._teleop.add(stream, values, now.steady_ns):
+            self.on_push(now)
+
+    def on_push(self, now: Now) -> None:
+        """Takes over from the policy, or after its fault."""
+        if self._push_takes_over:
             with suppress(FlowerError):
                 self.take_over(now)
 

@@ -128,6 +128,9 @@ class InputTopics:
         was_pressed, self._takeover_pressed = self._takeover_pressed, bool(pressed)
         if pressed and not was_pressed:
             self._controller.take_over(now(self._node))
+        elif pressed:
+            # Some buttons never send a release. Others repeat while held, which must not end a stop.
+            self._controller.on_push(now(self._node))
 
     def _button(
         self, button: Button | None, handle: Callable[[bool | None], None], **options: Any

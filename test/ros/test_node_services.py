@@ -152,3 +152,19 @@ def test_every_parameter_is_declared_with_a_description(graph):
 def test_simulation_time_without_a_clock_is_named(graph):
     with running_node(graph, mobile(), driver(mobile()), use_sim_time=True):
         graph.wait_for_status("/clock is silent")
+
+
+def test_a_single_true_takes_over_from_the_policy_each_time_but_a_held_button_ends_no_stop(graph):
+    profile = patient(mobile(teleop={"inputs": [{"type": "Twist", "topic": "stick", "drives": "base"}], "button": "b"}))
+    StandInRobot(graph, profile)
+    button = graph.node.create_publisher(Bool, "b", 10)
+    with running_node(graph, profile, driver(profile)) as node:
+        (heard,) = [one for one in node._inputs.subscriptions if one.topic.endswith("/b")]
+        graph.wait_for(lambda: heard.qos == "reliable" and button.get_subscription_count())
+        graph.wait_for_status("Ready")
+        for service, authority in (("start", "teleop"), ("start", "teleop"), ("stop", "stopped")):
+            assert graph.call(service).success
+            before = heard.received
+            button.publish(Bool(data=True))
+            graph.wait_for(lambda before=before: heard.received > before)
+            assert node.controller.authority == authority
