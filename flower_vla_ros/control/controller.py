@@ -48,7 +48,7 @@ class Controller:
         self.channels = profile.teleop_channels.union(self.mapping.channels if self.mapping else ())
         self.authority: Authority = "stopped"
         self.stop_reason = "Not started."
-        self.faulted = False
+        self.faulted = self.was_stopped = False
         self.instruction = ""
         self.limit_hits: Hits = Counter()
         self.body: Body | None = None
@@ -155,7 +155,7 @@ class Controller:
 
     def stop(self, reason: str) -> None:
         """Latched until a start or a deliberate takeover."""
-        self._push_takes_over = False
+        self._push_takes_over, self.was_stopped = False, True
         self._halt(reason, fault=False)
 
     def reset(self, now: Now) -> None:

@@ -6,7 +6,6 @@ and then it is handled in one fixed order, which is that of a direct evaluation.
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from rclpy.clock import JumpThreshold
@@ -128,9 +127,7 @@ class LockstepNode(PolicyNode):
         self._inputs.read_sensors()
         if not last:
             self._watch_graph()
-        if self._autostart:
-            with suppress(FlowerError):
-                controller.start(now(self.node))
+        self._try_autostart()
 
     def _work_on(self, step: Step) -> None:
         """A stop is answered with its hold. From then until a start, the simulation waits."""

@@ -110,7 +110,6 @@ class PolicyNode:
         self.node.destroy_node()
 
     def _stop(self, _: Now) -> None:
-        self._autostart = False
         self.controller.stop("~/stop was called.")
 
     def _serve(self, action: Callable[[Now], None], _: Any, response: Any) -> Any:
@@ -164,11 +163,15 @@ class PolicyNode:
     def _watch(self) -> None:
         if self.worker and not self.worker.alive:
             self.controller.block("worker", "The inference worker has died. Restart the node.", policy_only=True)
+        self._try_autostart()
+        self._react()
+        self._announce(now(self.node))
+
+    def _try_autostart(self) -> None:
+        self._autostart = self._autostart and not self.controller.was_stopped
         if self._autostart:
             with suppress(FlowerError):
                 self.controller.start(now(self.node))
-        self._react()
-        self._announce(now(self.node))
 
     def _watch_graph(self) -> None:
         self._inputs.watch_graph()

@@ -168,3 +168,16 @@ def test_a_single_true_takes_over_from_the_policy_each_time_but_a_held_button_en
             button.publish(Bool(data=True))
             graph.wait_for(lambda before=before: heard.received > before)
             assert node.controller.authority == authority
+
+
+def test_releasing_the_emergency_stop_does_not_autostart(graph):
+    profile = patient(mobile(safety={"emergency_stop": "estop"}))
+    StandInRobot(graph, profile)
+    estop = graph.node.create_publisher(Bool, "estop", LATCHED)
+    estop.publish(Bool(data=True))
+    with running_node(graph, profile, driver(profile), autostart=True):
+        graph.wait_for_status("is pressed")
+        estop.publish(Bool(data=False))
+        graph.wait_for(lambda: "Ready" in graph.status or speed(graph))
+        graph.spin_for(0.2)
+        assert speed(graph) is None
