@@ -40,8 +40,16 @@ def interpreter() -> str:
     return str(next((path for path in candidates if path.exists()), sys.executable))
 
 
+def typed_names(context: LaunchContext) -> list[str]:
+    """`ros2 launch` takes any name, so a mistyped dry_run would move the robot. The node refuses unknown ones."""
+    if not any(word == "flower_vla_ros" or os.path.realpath(word) == os.path.realpath(__file__) for word in sys.argv):
+        return []  # They are meant for the file that includes this one.
+    return [word.partition(":=")[0] for word in context.argv if not word.startswith("launch-prefix")]
+
+
 def start(context: LaunchContext) -> list[Node]:
-    given = {name: value for name in ARGUMENTS if (value := context.launch_configurations[name])}
+    names = [*ARGUMENTS, *typed_names(context)]
+    given = {name: value for name in names if (value := context.launch_configurations[name])}
     arguments = ["-m", "flower_vla_ros", "run", *(f"{name}:={value}" for name, value in given.items())]
     return [
         Node(executable=interpreter(), exec_name="flower_vla", arguments=arguments, output="screen", on_exit=Shutdown())

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -14,6 +15,10 @@ from support.processes import module, started
 
 from flower_vla_ros.cli import SUBCOMMANDS
 from flower_vla_ros.ros.runtime import LATCHED
+
+needs_ros2 = pytest.mark.skipif(
+    not shutil.which("ros2"), reason="ros2 is not on the PATH: no package registry has ros2 launch"
+)
 
 
 def flower_vla(*arguments, python=(), **options):
@@ -63,7 +68,7 @@ def test_launch_arguments_win_over_ros_arguments_and_the_parameter_file(graph, t
         graph.wait_for(lambda: [message.data for message in heard] == ["on: [it]"])
 
 
-@pytest.mark.skipif(not shutil.which("ros2"), reason="ros2 is not on the PATH: no package registry has ros2 launch")
+@needs_ros2
 def test_ros2_launch_runs_the_demonstration_and_ends_with_its_children(graph):
     success = graph.listen(Bool, "sim/success", LATCHED)
     with started("ros2", "launch", "flower_vla_ros", "policy.launch.py", f"namespace:={graph.namespace}") as launch:
@@ -72,3 +77,17 @@ def test_ros2_launch_runs_the_demonstration_and_ends_with_its_children(graph):
         graph.wait_for_status("The node has shut down")
         assert launch.wait(30) == 0
         graph.wait_for(lambda: not graph.node.count_publishers(f"{graph.namespace}/joint_states"))
+
+
+@needs_ros2
+def test_ros2_launch_refuses_a_mistyped_argument_but_not_those_of_a_file_that_includes_it(graph, tmp_path):
+    ours = Path(__file__).parents[2] / "launch/policy.launch.py"
+    (theirs := tmp_path / "lab.launch.py").write_text(
+        "from launch import LaunchDescription, actions, launch_description_sources as sources\n"
+        "def generate_launch_description():\n"
+        f"    source = sources.PythonLaunchDescriptionSource({str(ours)!r})\n"
+        "    return LaunchDescription([actions.IncludeLaunchDescription(source)])"
+    )
+    for file, cause in ((ours, "dryrun is not a known key"), (theirs, "robot is 'nowhere'")):
+        command = ["ros2", "launch", file, "robot:=nowhere", "dryrun:=true"]
+        assert cause in subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
