@@ -1,11 +1,15 @@
 """Chooses where, and in what precision, a network runs."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from flower_vla_ros.errors import FlowerError
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 AUTOMATIC = (None, "", "auto")
+LOADING_ADVICE = "load the model with dtype bfloat16, or on another device"
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -38,3 +42,13 @@ def choose_dtype(name: str | torch.dtype | None, device: torch.device) -> torch.
     if (dtype := DTYPES.get(str(name).removeprefix("torch."))) is None:
         raise FlowerError(f"dtype is {name!r}. Choose auto or one of {list(DTYPES)}.")
     return dtype
+
+
+@contextmanager
+def enough_memory(advice: str) -> Iterator[None]:
+    """Turns a full GPU into a FlowerError."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        figures = ". ".join(str(error).split(". ")[:3]).rstrip(".")
+        raise FlowerError(f"{figures}. End other programs on the GPU, or {advice}.") from None

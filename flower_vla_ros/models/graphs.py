@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.models.devices import enough_memory
 
 Arrays = Mapping[str, NDArray[Any]]
 Program = Callable[..., Tensor]
@@ -125,7 +126,7 @@ class GraphRunner:
         key = (constants, *((name, array.shape, array.dtype) for name, array in arrays.items()))
         with self._lock, torch.inference_mode(), torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             if key not in self._graphs:
-                with self._capturing, _compiling():
+                with self._capturing, _compiling(), enough_memory("use smaller batches (a server's --max-batch)"):
                     self._capture(key, arrays, constants)
             return self._graphs[key].replay(arrays, self._stream)[:count]
 

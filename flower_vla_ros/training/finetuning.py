@@ -14,7 +14,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGr
 from rich.console import Console
 
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.models.devices import choose_dtype
+from flower_vla_ros.models.devices import choose_dtype, enough_memory
 from flower_vla_ros.models.flower.checkpoint import check_entry, save_checkpoint
 from flower_vla_ros.training import report
 from flower_vla_ros.training.cache import Table, TableBuilder
@@ -30,6 +30,7 @@ from flower_vla_ros.training.workspace import Workspace
 REPORT, PLOT = "training.json", "loss.png"
 
 
+@enough_memory("lower --batch-size and raise --accumulate, or --freeze a part")
 def finetune(
     data: Sequence[Data], output: Path, settings: Settings, selection: Selection, machine: Machine
 ) -> dict[str, Any] | None:

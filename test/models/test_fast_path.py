@@ -180,6 +180,18 @@ def test_a_gpu_gets_the_precision_that_it_has(monkeypatch, capability, dtype):
     assert graphs.can_compile(torch.device("cuda")) == (dtype == torch.bfloat16)
 
 
+@pytest.mark.usefixtures("stand_in_cuda")
+def test_a_full_gpu_names_the_way_out(folder, monkeypatch):
+    def allocate(*_, **__):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has 1.5 GiB free. See...")
+
+    with pytest.raises(FlowerError, match=r"1\.5 GiB free\. End.*--max-batch"):
+        graphs.GraphRunner(allocate, CPU)({"x": np.ones(1)})
+    monkeypatch.setattr(torch.Tensor, "to", allocate)
+    with pytest.raises(FlowerError, match=r"2\.00 GiB.*another device"):
+        load_policy(folder)
+
+
 def test_a_gpu_with_too_old_a_driver_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)

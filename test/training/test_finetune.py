@@ -251,3 +251,12 @@ def test_kept_samples_are_reused_until_the_recording_changes(tmp_path, usual):
     shutil.rmtree(bag)
     write_bag(bag, ARM, "joint_single", seconds=1)
     assert finetune(bag, cache=cache, **usual)["data"]["arm/joint_single"]["samples"] == 10
+
+
+def test_a_full_gpu_names_the_options_that_save_memory(bag, usual, monkeypatch):
+    def allocate(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr("flower_vla_ros.training.objective.Objective.forward", allocate)
+    with pytest.raises(FlowerError, match=r"out of memory\. .*--batch-size"):
+        finetune(bag, **usual)

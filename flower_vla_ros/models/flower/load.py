@@ -8,7 +8,7 @@ import torch
 
 from flower_vla_ros.documents import validate
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.models.devices import AUTOMATIC, choose_device, choose_dtype
+from flower_vla_ros.models.devices import AUTOMATIC, LOADING_ADVICE, choose_device, choose_dtype, enough_memory
 from flower_vla_ros.models.flower.checkpoint import MANIFEST, WEIGHTS, Checkpoint, Entry, check_entry, read_checkpoint
 from flower_vla_ros.models.flower.config import NO_DROPOUT
 from flower_vla_ros.models.flower.entries import published_entry
@@ -72,6 +72,7 @@ def open_checkpoint(name: str | os.PathLike[str], preset: str | None = None) -> 
     return _open_own(source) or open_published(source, Options(preset=preset)).checkpoint
 
 
+@enough_memory(LOADING_ADVICE)
 def load_flower(source: Source, device: str | None, dtype: str | None, settings: dict[str, Any]) -> FlowerPolicy:
     if unknown := settings.keys() - Options.model_fields.keys():
         raise FlowerError(f"load_policy has no option {sorted(unknown)} for FLOWER, only {list(Options.model_fields)}.")

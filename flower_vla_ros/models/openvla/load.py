@@ -7,7 +7,7 @@ from pydantic import RootModel
 
 from flower_vla_ros.documents import read_json, validate
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.models.devices import AUTOMATIC, choose_device, choose_dtype
+from flower_vla_ros.models.devices import AUTOMATIC, LOADING_ADVICE, choose_device, choose_dtype, enough_memory
 from flower_vla_ros.models.openvla import files
 from flower_vla_ros.models.openvla.checkpoint import Description, build_network, open_weights
 from flower_vla_ros.models.openvla.config import OpenVlaConfig
@@ -47,6 +47,7 @@ def _check_parts(source: Source, config: OpenVlaConfig, processor: Processor, fi
         )
 
 
+@enough_memory(LOADING_ADVICE)
 def load_openvla(source: Source, device: str | None, dtype: str | None, settings: dict[str, Any]) -> OpenVlaPolicy:
     if unknown := settings.keys() - Options.model_fields.keys():
         raise FlowerError(
