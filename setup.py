@@ -16,7 +16,17 @@ RAY = [*SERVE, "ray[serve]>=2.61,<2.62; python_version >= '3.11'"]
 # Unofficial x86-64 builds of ROS 2 Kilted, for machines with no ROS 2. Never install them beside a distribution.
 ROS_WHEELS = ["ros-rclpy[fastrtps]==9.1.2"]
 ROS_WHEELS += [f"ros-{name}==5.5.1" for name in ("diagnostic-msgs", "sensor-msgs", "std-srvs", "trajectory-msgs")]
-TEST = ["cv-bridge", "hypothesis", "import-linter", "mypy", "psutil", "pytest", "ruff", "types-PyYAML"]
+TEST = [
+    "cv-bridge",
+    "hypothesis",
+    "import-linter",
+    "markdown-it-py",
+    "mypy",
+    "psutil",
+    "pytest",
+    "ruff",
+    "types-PyYAML",
+]
 
 
 def files(folder: str, pattern: str) -> tuple[str, list[str]]:
