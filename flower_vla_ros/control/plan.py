@@ -49,6 +49,10 @@ class Playback:
         self._rows = [
             dict(zip(mapping.channels, row, strict=True)) for row in np.take_along_axis(rows, ahead, 0).tolist()
         ]
+        for name, gripper in mapping.profile.grippers.items():
+            if gripper.binary and name in mapping.channels and self._origin[name] not in (gripper.open, gripper.closed):
+                # It was found around an object. On the way from a wide one to closed, the goal would read as open.
+                self._origin[name] = self._rows[0][name]
         self._deltas = {name: d for name, d in mapping.dimensions.items() if name in TWIST}
         self._step = -1
         self._step_motion: Floats = np.zeros(6)

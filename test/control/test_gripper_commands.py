@@ -1,6 +1,6 @@
 import numpy as np
 from support.loop import Loop, column
-from support.robots import GRIPPER, ScriptedPolicy, arm, arm_data, spec_for
+from support.robots import GRIPPER, IdealRobot, ScriptedPolicy, arm, arm_data, spec_for
 
 GOALS = {"type": "GripperCommand", "topic": "gripper_cmd", "joints": ["finger"], "max_effort": 20}
 
@@ -38,3 +38,11 @@ def test_a_stroke_takes_its_time():
 
 def test_goals_ignore_small_changes_and_reach_the_ends():
     assert openings([0.93, 0.92, 0.97, 0.02, 0.03], goals=True) == [1, 1, 1, 0, 0]
+
+
+def test_a_binary_gripper_that_is_found_holding_a_wide_object_does_not_open_on_its_way_to_closed():
+    profile = arm(grippers={"finger": GRIPPER | {"binary": True, "min_dwell_s": 1}})
+    policy = ScriptedPolicy(spec_for(profile, "eef_delta"), [0] * 7)
+    fingers = column(Loop(profile, policy, robot=IdealRobot(profile, {"finger": 0.065})).start().run(0.5), "finger")
+    assert fingers.max() <= 0.065
+    assert fingers[-1] == 0
