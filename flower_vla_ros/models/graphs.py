@@ -57,7 +57,7 @@ def _compiling() -> Iterator[None]:
     except exc.TorchDynamoException as error:
         raise FlowerError(
             f"Compiling the model failed: {error!s:.500}\nTriton needs a C compiler and Python's headers. "
-            "Install those, or load with compile=False, which is slower."
+            "Install those, or run slower with compile=False or the environment variable TORCHDYNAMO_DISABLE=1."
         ) from error
 
 

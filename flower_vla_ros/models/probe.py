@@ -27,7 +27,8 @@ def check_probe(plain: Floats, fast: Floats, other_image: Floats, dtype: torch.d
     if not error <= TOLERANCES[dtype]:
         raise FlowerError(
             f"On a probe input the fast path differs from the plain one by {error:.3g}, and {TOLERANCES[dtype]} is "
-            f"allowed. Load with compile=False or fast=False, and report this with your torch, {torch.__version__}."
+            "allowed. Set TORCHDYNAMO_DISABLE=1 in the environment, or load with compile=False or fast=False, and "
+            f"report this with your torch, {torch.__version__}."
         )
     if np.array_equal(fast, other_image):
         raise FlowerError(

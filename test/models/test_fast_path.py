@@ -131,14 +131,17 @@ def test_blocks_compile_whole_and_once_for_any_instruction_or_camera(folder, mon
 
 
 @pytest.mark.usefixtures("stand_in_cuda")
-def test_a_failing_compiler_names_the_way_out():
+def test_a_failing_compiler_names_the_way_out(monkeypatch):
     def backend(*_):
         raise OSError("no C compiler")
 
     block = torch.nn.Sequential(torch.nn.Tanh())
     compiled = torch.compile(lambda inputs: block(inputs["x"]), backend=backend)
-    with pytest.raises(FlowerError, match=r"(?s)no C compiler.*compile=False"):
+    with pytest.raises(FlowerError, match=r"(?s)no C compiler.*compile=False.*TORCHDYNAMO_DISABLE=1"):
         graphs.GraphRunner(compiled, CPU)({"x": np.ones(1)})
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    graphs.compile_blocks([block], backend)
+    assert graphs.GraphRunner(lambda inputs: block(inputs["x"]), CPU)({"x": np.zeros(1)}) == 0
 
 
 @pytest.mark.skipif(not can_pack(CPU, torch.float32), reason="packed weights need an x86 processor")
