@@ -26,7 +26,8 @@ class Hosted:
     def warm_up(self) -> None:
         side = self.policy.spec.image_size
         query = example_query(self.policy.spec, np.zeros((side, side, 3), np.uint8))
-        for size in self.batch_sizes:
+        # The largest first: a larger batch would replace OpenVLA's cache, and with it the graphs made so far.
+        for size in sorted(self.batch_sizes, reverse=True):
             # OpenVLA may find no action for a black frame, and is warm all the same.
             with suppress(NoActionError):
                 predict_all(self.policy, [query] * size)
