@@ -23,6 +23,7 @@ from flower_vla_ros.models.openvla.decoding import PassProgram
 from flower_vla_ros.models.openvla.generated import write_generated_checkpoint
 from flower_vla_ros.models.openvla.pictures import Processor
 from flower_vla_ros.models.probe import probe_image
+from flower_vla_ros.serving.hosting import Hosted
 
 
 @pytest.fixture(scope="module")
@@ -95,6 +96,17 @@ def test_two_graphs_serve_every_usual_input_from_any_thread(load, policy, greedy
     assert RecordedGraph.captures == 6
     assert_array_equal(graphed.generate([observed(90)]), policy.generate([observed(90)]))
     assert RecordedGraph.captures == 8
+
+
+@pytest.mark.usefixtures("stand_in_cuda")
+def test_a_servers_warm_up_leaves_no_batch_size_to_capture(load):
+    graphed = load()
+    graphed.decoder.run_with(graphs.GraphRunner)
+    Hosted(graphed, None, False, (1, 2)).warm_up()
+    captures = RecordedGraph.captures
+    for count in (1, 2):
+        graphed.generate([observed(1)] * count)
+    assert RecordedGraph.captures == captures
 
 
 def test_the_program_never_touches_the_host(load):
