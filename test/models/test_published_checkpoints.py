@@ -213,6 +213,12 @@ def test_a_config_alone_predicts_but_guesses_no_size_and_no_units(calvin):
         predict(policy)
 
 
+def test_pret_without_a_stated_size_keeps_frames_of_a_published_one(pret):
+    policy = load(pret, stats="bridge_dataset")
+    for image, size in ((np.resize(IMAGE, (112, 112, 3)), 112), (IMAGE, 224)):
+        assert_array_equal(predict(policy, image), predict(load(pret, stats="bridge_dataset", image_size=size), image))
+
+
 @pytest.mark.parametrize(
     ("preset", "size", "rate_hz", "meaning", "opens_at"),
     [

@@ -135,8 +135,10 @@ class FlowerPolicy(Policy):
         size = self.spec.image_size
         if not self._image_size_known:
             sides = {side for shape in shapes for side in shape[1:3]}
-            size = max(sides)
-            if len(sides) > 1 or size not in PUBLISHED_IMAGE_SIZES:
+            if len(sides) == 1 and sides.issubset(PUBLISHED_IMAGE_SIZES):
+                (size,) = sides
+            # The pretraining code resizes to one size only, while the fine-tuning code's differ.
+            elif self.network.config.variant != "pret":
                 raise FlowerError(
                     "The checkpoint's config does not say what size its images are resized to, and these have the "
                     f"shapes {list(shapes)}. Load it with image_size= or preset=."

@@ -60,8 +60,7 @@ class Published:
         return size or USUAL_IMAGE_SIZE
 
     def knows_image_size(self, options: Options) -> bool:
-        """The pretraining code has one size only, while fine-tunes differ."""
-        return bool(options.image_size or self.stated_image_size) or self.checkpoint.config.variant == "pret"
+        return bool(options.image_size or self.stated_image_size)
 
 
 def _tokenizer(weights: Path, source: Source) -> Tokenizer:
