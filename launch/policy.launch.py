@@ -47,13 +47,15 @@ def typed_names(context: LaunchContext) -> list[str]:
     return [word.partition(":=")[0] for word in context.argv if not word.startswith("launch-prefix")]
 
 
+def end(_: object, context: LaunchContext) -> Shutdown | None:
+    return None if context.is_shutdown else Shutdown()
+
+
 def start(context: LaunchContext) -> list[Node]:
     names = [*ARGUMENTS, *typed_names(context)]
     given = {name: value for name in names if (value := context.launch_configurations[name])}
     arguments = ["-m", "flower_vla_ros", "run", *(f"{name}:={value}" for name, value in given.items())]
-    return [
-        Node(executable=interpreter(), exec_name="flower_vla", arguments=arguments, output="screen", on_exit=Shutdown())
-    ]
+    return [Node(executable=interpreter(), exec_name="flower_vla", arguments=arguments, output="screen", on_exit=end)]
 
 
 def generate_launch_description() -> LaunchDescription:
