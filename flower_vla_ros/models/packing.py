@@ -1,6 +1,6 @@
 """Linear layers whose weights are laid out once for the CPU's kernels, and not anew in every call.
 
-That pays where a layer sees few rows: with ten, rearranging a weight takes about as long as using it.
+That pays most where a layer sees few rows: with ten, rearranging a weight takes about as long as using it.
 """
 
 import platform

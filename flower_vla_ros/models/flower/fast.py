@@ -13,6 +13,8 @@ PROBE_CAMERA = (480, 640)
 """The commonest camera, so that the probe's graph is usually the one in use."""
 CPU_PROBE_SIZE = 32
 """A CPU runs the same code at any size, and a full-size image would add seconds to every start."""
+_USUAL_TOKENS = 392
+"""Of two 224 px views in the tower's third stage, which has most of the work."""
 
 
 def _probe(policy: FlowerPolicy, image_seed: int, seed: int) -> Floats:
@@ -43,6 +45,7 @@ def accelerate(policy: FlowerPolicy, *, large: bool, compiled: bool | None) -> N
         conv.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     if large and can_pack(device, dtype):
         pack_linears(network.flow.blocks, policy.spec.chunk_length)
+        pack_linears([network.vlm.vision_tower, network.vlm.encoder], _USUAL_TOKENS)
     if device.type == "cuda":
         if compiling:
             compile_blocks(network.repeated_blocks())
