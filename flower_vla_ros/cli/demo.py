@@ -32,8 +32,8 @@ def command(
     os.environ.update(isolated_environment())
     if checkpoint == "demo":
         print("Loading the bundled policy: a small FLOWER, trained for this simulator only.", file=sys.stderr)
-    # On simulation time, a slow machine only makes the demonstration slower.
-    given = {"checkpoint": checkpoint, "action_space": action_space, "seed": seed, "use_sim_time": True}
+    # In lockstep, a slow machine only makes the demonstration slower.
+    given = {"checkpoint": checkpoint, "action_space": action_space, "seed": seed, "lockstep": True}
     with tempfile.TemporaryFile() as report:
         run_node(given, options.load, show=["--episodes", str(episodes), f"--gif={gif}", "--json"], report=report)
         report.seek(0)
