@@ -131,7 +131,10 @@ class Processor(_Lenient):
         if max(width, height) > MAX_IMAGE_SIDE:
             raise FlowerError(f"An image of shape {frame.shape} would be enlarged to {width}x{height}. Crop it first.")
         left, top = round((width - self.size) / 2), round((height - self.size) / 2)
-        picture = picture.resize((width, height), resize.interpolation)
+        # Pillow rounds between its two passes, and their order depends on its release. This is that of 13.
+        tall = picture.height - height > max(2 * (picture.width - width), 0)
+        for size in ((picture.width, height) if tall else (width, picture.height), (width, height)):
+            picture = picture.resize(size, resize.interpolation)
         return np.array(picture.crop((left, top, left + self.size, top + self.size)))
 
     def pixels(self, views: Tensor) -> Tensor:
