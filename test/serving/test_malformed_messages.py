@@ -73,7 +73,9 @@ def url():
 @pytest.fixture(autouse=True)
 def _nothing_crashes(caplog):
     yield
-    assert [record.getMessage() for record in caplog.get_records("call") if record.levelno >= logging.ERROR] == []
+    errors = [record for record in caplog.get_records("call") if record.levelno >= logging.ERROR]
+    # That logger belongs to the misbehaving clients, which shut their sockets under it.
+    assert [record.getMessage() for record in errors if record.name != "websockets.client"] == []
 
 
 def test_any_message_gets_actions_or_a_reason(url):
