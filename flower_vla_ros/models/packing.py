@@ -4,7 +4,6 @@ That pays most where a layer sees few rows: with ten, rearranging a weight takes
 """
 
 import platform
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
@@ -29,10 +28,10 @@ def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
     return on_x86 and (dtype == torch.float32 or has_bfloat16(device))
 
 
-def pack_linears(blocks: Iterable[nn.Module], rows: int) -> None:
-    """Replaces each linear layer inside `blocks`. `rows` is the usual number; any other works too."""
-    for block in blocks:
-        for parent in list(block.modules()):
-            for name, child in parent.named_children():
-                if isinstance(child, nn.Linear):
-                    setattr(parent, name, PackedLinear(child, rows))
+def pack_linears(module: nn.Module, rows: int) -> None:
+    """Replaces each linear layer inside `module`, one at a time. `rows` is the usual number; any other works too."""
+    for name, child in module.named_children():
+        if isinstance(child, nn.Linear):
+            setattr(module, name, PackedLinear(child, rows))
+        else:
+            pack_linears(child, rows)

@@ -45,7 +45,8 @@ def accelerate(policy: FlowerPolicy, *, large: bool, compiled: bool | None) -> N
         conv.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     if large and can_pack(device, dtype):
         pack_linears(network.flow.blocks, policy.spec.chunk_length)
-        pack_linears([network.vlm.vision_tower, network.vlm.encoder], _USUAL_TOKENS)
+        pack_linears(network.vlm.vision_tower, _USUAL_TOKENS)
+        pack_linears(network.vlm.encoder, _USUAL_TOKENS)
     if device.type == "cuda":
         if compiling:
             compile_blocks(network.repeated_blocks())
