@@ -108,6 +108,10 @@ class _Robot(Node):
         self._start: Any = self.create_client(Trigger, "flower_vla/start")
         self.create_subscription(Twist, "cmd_vel", self._on_command, 10)
         self.create_subscription(JointTrajectory, "flower_vla/action_chunk", self._on_chunk, 10)
+        self.sent_s: list[float] = []
+        self.create_subscription(
+            JointState, "flower_vla/commands", lambda sent: self.sent_s.append(stamp_ns(sent) / 1e9), 100
+        )
         self.status = ""
         self.create_subscription(String, "flower_vla/status", lambda text: setattr(self, "status", text.data), LATCHED)
         self.create_timer(1 / _CAMERA_RATE_HZ, self._sense)
@@ -189,13 +193,15 @@ def _measure(robot: _Robot, profile: Profile, runs: int, durations: Any, kill: C
     # The first prediction warms up, and on a GPU captures the graph.
     inference_s = np.array([durations.get() for _ in range(runs + 1)][1:])
     stamped_s, planned_s = np.array(robot.chunks[1 : runs + 1]).T
-    sent_s = [at_s for at_s, _ in robot.commands]
-    commanded_s = np.array([sent_s[bisect(sent_s, at_s)] for at_s in planned_s])
+    heard_s = [at_s for at_s, _ in robot.commands]
+    commanded_s = np.array([heard_s[bisect(heard_s, at_s)] for at_s in planned_s])
     timings = {
         "inference": inference_s,
         "node_share": planned_s - stamped_s - inference_s,
         "wait_for_next_command": commanded_s - planned_s,
-        "period_error": abs(np.diff(sent_s) - profile.period_s),
+        "period_error": abs(np.diff(robot.sent_s) - profile.period_s),
+        # This process also sends the frames and steps the physics, and hears nothing meanwhile.
+        "period_error_as_heard": abs(np.diff(heard_s) - profile.period_s),
     }
     figures = {
         f"{name}_{key}": ms for name, times in timings.items() for key, ms in percentiles_ms(times.tolist()).items()
