@@ -22,8 +22,10 @@ PROFILE = load_profile("sim_bimanual")
 ROUNDING = 1e-9
 
 
-def resident_mib(process):
-    return int(Path(f"/proc/{process.pid}/status").read_text().partition("VmRSS:")[2].split()[0]) / 1024
+def own_mib(process):
+    """Without mapped files, whose pages the kernel may drop, and so hide a leak."""
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return sum(int(status.partition(key)[2].split()[0]) for key in ("RssAnon:", "VmSwap:")) / 1024
 
 
 class Audit:
@@ -114,7 +116,7 @@ def test_random_faults_break_no_limit_hang_nothing_and_leak_no_memory(graph, req
                 provoke[name]()
                 resume()
                 done[name] += 1
-            memory.append((resident_mib(node), resident_mib(sim)))
+            memory.append((own_mib(node), own_mib(sim)))
     print(f"{done.total()} faults, {audit.commands} commands; MiB of node and simulator: {memory[0]} to {memory[-1]}")
     for sizes in zip(*memory, strict=True):
         assert max(sizes) <= 1.05 * sizes[0]
