@@ -233,11 +233,11 @@ class Controller:
         if self._motion.effector and measured.pose:
             self._motion.effector.observe(measured.pose, elapsed_s)
         if self.authority == "teleop":
-            goals = self._teleop.goals(now.steady_ns)
+            goals = self._grips.without_release(self._teleop.goals(now.steady_ns), measured.commands)
         else:
             goals = self._playback.goals(now.ros_ns + round(self.profile.period_s * 1e9)) if self._playback else {}
         self._last_command = command = self._motion.step(goals, measured, elapsed_s)
-        self._grips.remember(command, measured.commands)
+        self._grips.remember(command, measured.commands, by_policy=self.authority == "policy")
         return command
 
     def take_hold(self, *, new_only: bool = False) -> Values | None:
@@ -255,7 +255,9 @@ class Controller:
         if problem := self._problem(self.authority, now):
             return f"{self.authority}: waiting after a reset. {problem}"
         if self.authority == "teleop" or not self.scheduler:
-            return "teleop: a person is in control." + (" Call ~/start to hand back." if self.mapping else "")
+            kept = ", ".join(sorted(self._grips.kept.intersection(self.profile.teleop_channels)))
+            grasp = f" To take {kept}, close the leader's as far." if kept else ""
+            return f"teleop: a person is in control.{grasp}" + (" Call ~/start to hand back." if self.mapping else "")
         if not self.scheduler.plan:
             return "policy: waiting for a first chunk."
         moving = now.ros_ns < self.scheduler.plan.end_ns

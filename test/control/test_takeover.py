@@ -36,6 +36,19 @@ def test_both_directions_blend_from_the_measured_pose_and_a_far_leader_is_approa
     assert abs(np.diff(column(loop.commands, "j0"))).max() <= 2 / 50 + 1e-9
 
 
+def test_an_open_leader_takes_over_a_grasp_only_once_it_has_closed():
+    loop, leader = shared(LEADER | {"joints": [*JOINTS, "finger"]}), dict.fromkeys(JOINTS, 0.5)
+    loop.policy.script = [0.5] * 7 + [0.0]
+    loop.each_step = lambda: loop.teleop(leader)
+    leader["finger"] = 0.08
+    loop.start().run(1)
+    loop.controller.take_over(loop.now)
+    for wanted, commanded in ((0.08, 0.0), (0.04, 0.0), (0.0, 0.0), (0.08, 0.08)):
+        assert ("To take finger" in loop.status) == (commanded == 0)
+        leader["finger"] = wanted
+        assert loop.run(0.5)[-1]["finger"] == pytest.approx(commanded)
+
+
 def test_a_twist_beyond_the_deadband_takes_over_and_the_joint_output_goes_quiet():
     loop = shared(MOUSE).start()
     loop.teleop(push(0.01))

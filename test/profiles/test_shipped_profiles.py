@@ -157,9 +157,10 @@ def wait_for_motion(graph, robot, values, expected):
 
 
 def lead(graph, robot, values):
-    """Plays each teleop device of the profile, with the grippers open."""
+    """Plays each teleop device of the profile, with the grippers open unless the node asks for them closed."""
     profile = robot.profile
-    for stream in profile.teleop.inputs:
+
+    def message_for(stream, grip):
         if stream.drives:
             message = interface(stream.ros_type)()
             twist = message.twist if isinstance(message, TwistStamped) else message
@@ -168,12 +169,19 @@ def lead(graph, robot, values):
             else:
                 twist.linear.y = values["eef.y"]
         else:
-            opened = {name: gripper.open for name, gripper in profile.grippers.items()}
-            positions = {name: (opened | values)[name] for name in stream.joints}
-            positions |= {stroke.joint: stroke.open for stroke in stream.grippers.values()}
+            grips = {name: getattr(gripper, grip) for name, gripper in profile.grippers.items()}
+            positions = {name: (grips | values)[name] for name in stream.joints}
+            positions |= {stroke.joint: getattr(stroke, grip) for stroke in stream.grippers.values()}
             names = [name.removeprefix(stream.prefix) for name in positions]
             message = JointState(name=names, position=list(positions.values()))
-        graph.node.create_timer(0.04, partial(graph.publisher(type(message), stream.topic).publish, message))
+        return message
+
+    def send(publisher, opened, closed):
+        publisher.publish(closed if "close the leader's" in graph.status else opened)
+
+    for stream in profile.teleop.inputs:
+        messages = [message_for(stream, grip) for grip in ("open", "closed")]
+        graph.node.create_timer(0.04, partial(send, graph.publisher(type(messages[0]), stream.topic), *messages))
 
 
 @pytest.mark.parametrize(
