@@ -129,6 +129,21 @@ class Policy(Protocol):
         ...
 
 
+def batch_rows(
+    observations: Sequence[Observation],
+    noise: Sequence[ArrayLike | None] | None,
+    prefix: Sequence[ArrayLike | None] | None,
+    delay_steps: Sequence[int] | None,
+) -> list[tuple[Observation, ArrayLike | None, ArrayLike | None, int]]:
+    """The arguments of `predict_batch`, as those of one `predict` for each observation."""
+    count, columns = len(observations), list[Sequence[Any]]()
+    for name, values, default in (("noise", noise, None), ("prefix", prefix, None), ("delay_steps", delay_steps, 0)):
+        if values is not None and len(values) != count:
+            raise FlowerError(f"{name} has {len(values)} entries for {count} observations. Pass one for each.")
+        columns.append([default] * count if values is None else values)
+    return list(zip(observations, *columns, strict=True))
+
+
 def checked_frames(observation: Observation, spec: PolicySpec) -> list[Image]:
     """Each camera's frames as [T, height, width, 3], in the model's order."""
     views = []

@@ -12,7 +12,7 @@ from pydantic import Field
 from flower_vla_ros.documents import Frozen, validate
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.resampling import stretch
-from flower_vla_ros.policy import ActionChunk, Image, Observation, Policy, PolicySpec, checked_frames
+from flower_vla_ros.policy import ActionChunk, Image, Observation, Policy, PolicySpec, batch_rows, checked_frames
 from flower_vla_ros.serving.link import Link
 from flower_vla_ros.serving.protocol import VERSION_KEY, Metadata, Query, checked_query, read_token
 from flower_vla_ros.serving.stock import read_spec_file
@@ -89,12 +89,8 @@ class RemotePolicy(Policy):
         prefix: Sequence[ArrayLike | None] | None = None,
         delay_steps: Sequence[int] | None = None,
     ) -> list[ActionChunk]:
-        count = len(observations)
-        given = ((noise, None), (prefix, None), (delay_steps, 0))
-        columns: list[Sequence[Any]] = [[default] * count if values is None else values for values, default in given]
-        if any(len(column) != count for column in columns):
-            raise FlowerError(f"Pass one noise, prefix and delay_steps for each of the {count} observations.")
-        return [self._ask(checked_query(self.spec, *row)) for row in zip(observations, *columns, strict=True)]
+        rows = batch_rows(observations, noise, prefix, delay_steps)
+        return [self._ask(checked_query(self.spec, *row)) for row in rows]
 
     def _request(self, query: Query) -> bytes:
         if self._stock:

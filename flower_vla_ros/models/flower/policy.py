@@ -26,6 +26,7 @@ from flower_vla_ros.policy import (
     Observation,
     Policy,
     PolicySpec,
+    batch_rows,
     checked_array,
     checked_frames,
 )
@@ -98,20 +99,12 @@ class FlowerPolicy(Policy):
         prefix: Sequence[ArrayLike | None] | None = None,
         delay_steps: Sequence[int] | None = None,
     ) -> list[ActionChunk]:
-        count = len(observations)
-        for name, values in (("noise", noise), ("prefix", prefix), ("delay_steps", delay_steps)):
-            if values is not None and len(values) != count:
-                raise FlowerError(f"{name} has {len(values)} entries for {count} observations. Pass one for each.")
+        given = batch_rows(observations, noise, prefix, delay_steps)
         rows, origins, alike = [], [], defaultdict(list)
-        for index, observation in enumerate(observations):
+        for index, (observation, start, rest, delay) in enumerate(given):
             row = self._observed(observation)
             origins.append(self.entry.origin(observation.state))
-            row |= self.sampler_inputs(
-                None if noise is None else noise[index],
-                None if prefix is None else prefix[index],
-                0 if delay_steps is None else delay_steps[index],
-                origins[index],
-            )
+            row |= self.sampler_inputs(start, rest, delay, origins[index])
             rows.append(row)
             alike[tuple(row[view].shape for view in self.program.views)].append(index)
         chunks: dict[int, Floats] = {}
