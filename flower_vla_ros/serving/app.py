@@ -51,7 +51,7 @@ class _Service:
         self._metrics.connections.set_function(lambda: self._gate.connections)
         self._batcher = Batcher(settings, self._metrics)
         # On the thread that will predict, since thread pools and GPU library handles belong to one.
-        self._batcher.thread.submit(hosted.warm_up).result()
+        self._batcher.thread.submit(hosted.warm_up, settings.instruction).result()
         metadata = Metadata(spec=self._spec, resize=hosted.resize, max_message_bytes=settings.max_message_bytes)
         self._greeting = pack(metadata.model_dump(mode="json"))
 

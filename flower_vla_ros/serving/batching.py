@@ -34,12 +34,22 @@ def predict_all(policy: Policy, queries: Sequence[Query]) -> list[ActionChunk]:
     )
 
 
+def _refusal(error: Exception, batch_size: int) -> RefusedError:
+    """A new error, since the traceback of this one holds the whole batch."""
+    # A policy rewords torch's RuntimeErrors, such as a full GPU, for whoever runs it. They are no client's fault.
+    cause = error.__context__ if isinstance(error.__context__, RuntimeError) else error
+    if isinstance(cause, FlowerError):
+        return RefusedError(400, str(error))
+    _log.error("Inference failed on a batch of %d.", batch_size, exc_info=error)
+    return RefusedError(500, f"Inference failed with {type(cause).__name__}. See the server's log.")
+
+
 class Batcher:
     """No request waits for company: a batch is whatever arrived while the last one ran."""
 
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
         self._settings, self._metrics = settings, metrics
-        self._waiting: dict[asyncio.Future[Answer | FlowerError], tuple[Policy, Query]] = {}
+        self._waiting: dict[asyncio.Future[Answer | RefusedError], tuple[Policy, Query]] = {}
         self._draining: asyncio.Task[None] | None = None
         self.thread = ThreadPoolExecutor(1, "inference")
         metrics.waiting.set_function(self._waiting.__len__)
@@ -59,8 +69,8 @@ class Batcher:
             result = await future
         finally:
             self._waiting.pop(future, None)
-        if isinstance(result, FlowerError):
-            raise RefusedError(getattr(result, "status", 400), str(result))
+        if isinstance(result, RefusedError):
+            raise RefusedError(result.status, str(result))
         return result
 
     async def _drain(self) -> None:
@@ -75,16 +85,12 @@ class Batcher:
                 if not future.done():
                     future.set_result(result)
 
-    def _run(self, policy: Policy, queries: list[Query]) -> list[Answer | FlowerError]:
+    def _run(self, policy: Policy, queries: list[Query]) -> list[Answer | RefusedError]:
         began = time.perf_counter()
         try:
             chunks = predict_all(policy, queries)
-        except FlowerError as error:
-            # Kept without its traceback, which holds the whole batch.
-            failure = FlowerError(str(error))
         except Exception as error:
-            _log.exception("Inference failed on a batch of %d.", len(queries))
-            failure = RefusedError(500, f"Inference failed with {type(error).__name__}. See the server's log.")
+            failure = _refusal(error, len(queries))
         else:
             seconds = time.perf_counter() - began
             self._metrics.batch_size.observe(len(queries))

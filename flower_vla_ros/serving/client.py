@@ -107,8 +107,12 @@ class RemotePolicy(Policy):
         reply = self._link.exchange(self._request(query))
         self.policy_timing, actions = reply.get("policy_timing"), reply.get("actions")
         steps, width = self.spec.chunk_length, len(self.spec.actions)
-        floats = isinstance(actions, np.ndarray) and actions.dtype.kind == "f"
-        if not (isinstance(actions, np.ndarray) and floats and actions.shape[1:] == (width,) and len(actions) >= steps):
+        if not (
+            isinstance(actions, np.ndarray)
+            and actions.dtype.kind == "f"
+            and actions.shape[1:] == (width,)
+            and len(actions) >= steps
+        ):
             found = f"{actions.dtype} of shape {actions.shape}" if isinstance(actions, np.ndarray) else "no array"
             raise FlowerError(
                 f"{self._link.url} answered with {found}, not {steps} or more rows of {width} floats. "

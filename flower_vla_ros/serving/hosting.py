@@ -23,18 +23,28 @@ class Hosted:
     batch_sizes: tuple[int, ...] = (1,)
     """Those to warm up."""
 
-    def warm_up(self) -> None:
-        side = self.policy.spec.image_size
-        query = example_query(self.policy.spec, np.zeros((side, side, 3), np.uint8))
+    def warm_up(self, instruction: str | None = None) -> None:
+        """Begins with the default `instruction`, so that a mistake in it is found before the long wait."""
+        if instruction is not None:
+            try:
+                self._rehearse(instruction, 1)
+            except FlowerError as error:
+                raise FlowerError(f"The policy fails with --instruction {instruction!r:.80}. {error}") from None
         # The largest first: a larger batch would replace OpenVLA's cache, and with it the graphs made so far.
         for size in sorted(self.batch_sizes, reverse=True):
-            # OpenVLA may find no action for a black frame, and is warm all the same.
-            with suppress(NoActionError):
-                predict_all(self.policy, [query] * size)
+            self._rehearse("", size)
+
+    def _rehearse(self, instruction: str, batch_size: int) -> None:
+        spec = self.policy.spec
+        query = example_query(spec, np.zeros((spec.image_size, spec.image_size, 3), np.uint8), instruction)
+        # OpenVLA may find no action for a black frame, and is warm all the same.
+        with suppress(NoActionError):
+            predict_all(self.policy, [query] * batch_size)
 
 
-def example_query(spec: PolicySpec, frame: Image) -> Query:
-    return Query(Observation(dict.fromkeys(spec.cameras, frame), "", np.zeros(len(spec.state)) if spec.state else None))
+def example_query(spec: PolicySpec, frame: Image, instruction: str = "") -> Query:
+    state = np.zeros(len(spec.state)) if spec.state else None
+    return Query(Observation(dict.fromkeys(spec.cameras, frame), instruction, state))
 
 
 def host(policy: Policy, batch_sizes: tuple[int, ...] = (1,)) -> Hosted:
@@ -63,16 +73,14 @@ def powers_of_two(limit: int) -> tuple[int, ...]:
 
 def _plain_resize(policy: Policy) -> Filter | None:
     """The filter that frames may go through beforehand without changing what the network sees, if there is one."""
+    # A FLOWER checkpoint that does not state its image size takes it from the frames.
+    if not getattr(policy, "_image_size_known", True):
+        return None
     side = policy.spec.image_size
     frame = np.random.default_rng(0).integers(0, 256, (side * 2 + 1, side * 3 + 1, 3), np.uint8)
     view = policy.model_view(frame).astype(int)
     for method in get_args(Filter):
         early = policy.model_view(stretch(frame, side, method))
         if early.shape == view.shape and abs(early - view).max() <= 1:
-            try:
-                predict_all(policy, [example_query(policy.spec, frame)])
-            except FlowerError:
-                # A checkpoint that does not state its image size takes it from the frames, and refuses this one.
-                return None
             return method
     return None

@@ -5,14 +5,31 @@ from concurrent.futures import ThreadPoolExecutor
 import msgpack
 import numpy as np
 import pytest
+import torch
 from support.checkpoints import plain_spec, write_tiny_checkpoint
 from support.robots import ScriptedPolicy
-from support.serving import SPEC, client, exchange, fetch, frame, metric, raw_socket, reply, request, serving, wait_for
+from support.serving import (
+    SPEC,
+    act_body,
+    client,
+    exchange,
+    fetch,
+    frame,
+    metric,
+    raw_socket,
+    reply,
+    request,
+    serving,
+    wait_for,
+)
 from websockets.sync.client import connect
 
 from flower_vla_ros import Observation, load_policy
 from flower_vla_ros.benchmarks.server import _measure
 from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.models.flower.generated import write_generated_checkpoint
+from flower_vla_ros.models.flower.text import word_tokenizer
+from flower_vla_ros.models.graphs import GraphRunner
 from flower_vla_ros.serving.batching import predict_all
 from flower_vla_ros.serving.hosting import example_query
 from flower_vla_ros.serving.protocol import Query
@@ -49,6 +66,24 @@ def test_frames_are_resized_before_they_are_sent(local):
         np.testing.assert_allclose(actions(remote, large), actions(local, large), atol=1e-4)
         view = remote.model_view(large.observation.images["wrist"])
     assert abs(view.astype(int) - local.model_view(large.observation.images["wrist"])).max() <= 1
+
+
+@pytest.mark.parametrize(("variant", "options"), [("calvin", {}), ("pret", {"stats": "bridge_dataset"})])
+def test_a_checkpoint_that_states_no_image_size_gets_its_frames_whole(tmp_path, variant, options):
+    policy = load_policy(write_generated_checkpoint(tmp_path, variant, small=True), fast=False, **options)
+    images = dict.fromkeys(policy.spec.cameras, frame(0, 112, 112))
+    one = Query(Observation(images, "go"), np.zeros(policy.spec.noise_shape))
+    with serving(policy) as url, client(url) as remote:
+        np.testing.assert_array_equal(actions(remote, one), actions(policy, one))
+
+
+def test_an_instruction_that_the_policy_cannot_read_is_refused_at_the_start(tmp_path):
+    policy = load_policy(write_tiny_checkpoint(tmp_path / "tiny", tokenizer=word_tokenizer(["wave"])))
+    with (
+        pytest.raises(FlowerError, match=r"--instruction 'jump'.*never learned.*wave"),
+        serving(policy, instruction="jump"),
+    ):
+        pass
 
 
 def test_an_answer_does_not_depend_on_its_batch_nor_on_a_bad_request_in_it(local, monkeypatch, release):
@@ -135,6 +170,18 @@ def test_a_failed_prediction_is_an_error_and_the_next_one_is_answered(instructio
             remote.predict(Observation({"primary": frame()}, instruction))
         assert "secret" not in str(raised.value)
         assert not remote.predict(Observation({"primary": frame()}, "go")).actions.any()
+
+
+@pytest.mark.usefixtures("stand_in_cuda")
+def test_a_full_gpu_is_the_servers_fault_and_its_log_has_the_fix(echo, caplog):
+    def allocate(_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    with serving(echo) as url:
+        echo.script = lambda _: GraphRunner(allocate, torch.device("cpu"))({"x": np.ones(1)})
+        status, text = fetch(url, "/act", act_body())
+    assert (status, "OutOfMemoryError" in text) == (500, True)
+    assert "--max-batch" in caplog.text
 
 
 def test_the_benchmark_makes_every_request_and_gives_an_overhead_for_one_client(echo):
