@@ -102,9 +102,14 @@ def fleet(settings: Settings, replicas: int, address: str | None = None, gpus: f
 
 def _with_absolute_paths(settings: Settings) -> Settings:
     """Replicas and proxies have another working directory."""
-    tls = {name: path.absolute() for name in ("tls_cert", "tls_key") if (path := getattr(settings, name))}
-    local = settings.checkpoint != "demo" and (path := Path(settings.checkpoint).expanduser()).exists()
-    return settings.model_copy(update=tls | ({"checkpoint": str(path.absolute())} if local else {}))
+    changes: dict[str, Any] = {
+        name: path.absolute() for name in ("tls_cert", "tls_key") if (path := getattr(settings, name))
+    }
+    if settings.checkpoint != "demo" and (path := Path(settings.checkpoint).expanduser()).exists():
+        changes["checkpoint"] = str(path.absolute())
+    if (path := Path(settings.load_options.get("stats", "")).expanduser()).is_file():
+        changes["load_options"] = settings.load_options | {"stats": str(path.absolute())}
+    return settings.model_copy(update=changes)
 
 
 def _join(address: str, stack: ExitStack) -> None:

@@ -14,7 +14,8 @@ from support.serving import SPEC
 from support.serving_fleet import CLIENTS, DEADLINE_S, predict
 
 from flower_vla_ros import load_policy
-from flower_vla_ros.serving.settings import is_loopback
+from flower_vla_ros.serving.fleet import _with_absolute_paths
+from flower_vla_ros.serving.settings import Settings, is_loopback
 
 pytestmark = pytest.mark.skipif(sys.version_info < (3, 11), reason="Ray needs Python 3.11")
 
@@ -38,6 +39,16 @@ def facts(checkpoint):
             output = process.communicate(timeout=600)[0]
     assert process.returncode == 0
     return json.loads(output)
+
+
+def test_files_get_absolute_paths_and_names_stay(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "policy").mkdir()
+    (tmp_path / "stats.json").touch()
+    files = _with_absolute_paths(Settings(checkpoint="policy", load_options={"stats": "stats.json"}))
+    assert (files.checkpoint, files.load_options) == (str(tmp_path / "policy"), {"stats": str(tmp_path / "stats.json")})
+    names = Settings(checkpoint="owner/name", load_options={"stats": "libero_10"})
+    assert _with_absolute_paths(names) == names
 
 
 def test_two_replicas_share_the_clients_and_give_the_local_actions(facts, checkpoint):
