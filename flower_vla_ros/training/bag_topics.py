@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.parameters import NODE_NAME
 from flower_vla_ros.robots.profile import Profile
 
-NODE = "flower_vla"
 IMAGE_TYPES = ("sensor_msgs/msg/Image", "sensor_msgs/msg/CompressedImage")
 
 
 def _expanded(topic: str) -> str:
-    return NODE + topic[1:] if topic.startswith("~") else topic
+    return NODE_NAME + topic[1:] if topic.startswith("~") else topic
 
 
 def mask_topic(camera_topic: str) -> str:

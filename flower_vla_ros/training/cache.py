@@ -2,12 +2,10 @@
 
 import hashlib
 import json
-import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO, Literal
 from weakref import WeakKeyDictionary
 
@@ -22,25 +20,13 @@ from flower_vla_ros.models.images import resize
 from flower_vla_ros.policy import PolicySpec, checked_instruction
 from flower_vla_ros.robots.mapping import ActionMap
 from flower_vla_ros.training.episodes import RecordedFrame
+from flower_vla_ros.training.folders import publish, scratch_in, writing
 from flower_vla_ros.training.recordings import open_recording
 from flower_vla_ros.training.samples import Sample, Sampler, Tally
 from flower_vla_ros.training.settings import Selection
 
 FORMAT_VERSION = 1
 _INDEX, _SAMPLES, _FRAMES, _MASKS = "index.json", "samples.bin", "frames.bin", "masks.bin"
-
-
-@contextmanager
-def writing(folder: Path, errors: type[Exception] = OSError) -> Iterator[None]:
-    try:
-        yield
-    except FlowerError:
-        raise
-    except errors as error:
-        raise FlowerError(
-            f"Cannot write to {folder}: {getattr(error, 'strerror', None) or error}. Check that its disk has room, "
-            "and run the same command again: it carries on from its last save."
-        ) from None
 
 
 def _record_type(spec: PolicySpec) -> np.dtype[Any]:
@@ -100,17 +86,17 @@ class TableBuilder:
         if (cache / self.name).exists():
             return
         sampler = Sampler(self._mapping, self._selection)
-        with writing(cache):
-            cache.mkdir(parents=True, exist_ok=True)
-            with TemporaryDirectory(prefix=".reading-", dir=cache) as scratch:
-                draft = Path(scratch) / self.name
-                draft.mkdir()
-                self._write(draft, sampler, progress)
-                sampler.check_complete(self._paths[0] if len(self._paths) == 1 else f"{self._paths[0]} and the others")
-                index = {"episodes": [*self._episodes], "instructions": [*self._instructions]}
-                tally = asdict(replace(sampler.tally, dropped_s=dict(sampler.tally.dropped_s)))
-                (draft / _INDEX).write_text(json.dumps(index | {"tally": tally}, default=sorted), encoding="utf-8")
-                draft.rename(cache / self.name)
+        with writing(cache), scratch_in(cache) as scratch:
+            draft = scratch / self.name
+            draft.mkdir()
+            self._write(draft, sampler, progress)
+            sampler.check_complete(self._paths[0] if len(self._paths) == 1 else f"{self._paths[0]} and the others")
+            index = {"episodes": [*self._episodes], "instructions": [*self._instructions]}
+            tally = asdict(replace(sampler.tally, dropped_s=dict(sampler.tally.dropped_s)))
+            (draft / _INDEX).write_text(json.dumps(index | {"tally": tally}, default=sorted), encoding="utf-8")
+            # Another run may have read the same recordings meanwhile.
+            if not (cache / self.name).exists():
+                publish(draft, cache / self.name)
 
     def _write(self, draft: Path, sampler: Sampler, progress: Callable[[], None]) -> None:
         with ExitStack() as stack:
@@ -123,9 +109,6 @@ class TableBuilder:
                         except FlowerError as error:
                             raise FlowerError(f"{sample.episode}: {error} Or leave it out with --exclude.") from None
                 progress()
-            for file in self._files.values():
-                file.flush()
-                os.fsync(file.fileno())
 
     def _add(self, sample: Sample) -> None:
         spec, snapshot = self._mapping.spec, sample.snapshot

@@ -41,8 +41,7 @@ class Start:
             return self
         old = self.tokenizer.get_vocab()
         tokenizer = word_tokenizer([*old.keys() - set(SPECIAL_TOKENS), *prompts])
-        weights = dict(self.weights)
-        if stored := weights.get(_EMBEDDINGS):
+        if stored := self.weights.get(_EMBEDDINGS):
             # Known words keep their rows, so the new ones go last.
             added = sorted(tokenizer.get_vocab().keys() - old.keys())
             vocabulary = old | {word: index for index, word in enumerate(added, stored.shape[0])}

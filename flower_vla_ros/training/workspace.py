@@ -2,7 +2,6 @@
 
 import fcntl
 import json
-import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ import torch
 
 from flower_vla_ros.documents import read_json
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.training.cache import writing
+from flower_vla_ros.training.folders import SCRATCH_LOCK, SCRATCH_PREFIX, publish, writing
 
 FORMAT_VERSION = 1
 _LOCK, _RUN, _STATE = "finetune.lock", "run.json", "optimizer.pt"
@@ -42,11 +41,12 @@ class Workspace:
                 raise FlowerError(
                     f"Another run is writing {self.folder}. Stop it, or choose another --output."
                 ) from None
-            self._remove(".reading-*", ".draft")
+            self._remove(f"{SCRATCH_PREFIX}*", ".draft")
             try:
                 yield
             finally:
                 self._remove(".draft")
+                (self.folder / SCRATCH_LOCK).unlink(missing_ok=True)
                 if [path.name for path in self.folder.iterdir()] == [_LOCK]:
                     (self.folder / _LOCK).unlink()
                     self.folder.rmdir()
@@ -88,10 +88,7 @@ class Workspace:
         # torch, safetensors and tokenizers each report a full disk with an error of their own.
         with writing(folder, Exception):
             yield draft
-            for path in draft.iterdir():
-                with path.open("rb") as file:
-                    os.fsync(file.fileno())
-            draft.rename(folder)
+            publish(draft, folder)
 
     def _saves(self) -> list[Path]:
         return sorted(self.folder.glob("step-" + "[0-9]" * 9))

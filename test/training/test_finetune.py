@@ -18,7 +18,8 @@ from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.flower.load import open_checkpoint
 from flower_vla_ros.models.flower.text import byte_tokenizer, prompt_template
 from flower_vla_ros.robots.mapping import ActionMap
-from flower_vla_ros.training.settings import Settings
+from flower_vla_ros.training.cache import TableBuilder
+from flower_vla_ros.training.settings import Selection, Settings
 from flower_vla_ros.training.start import build_network, open_start, widened
 from flower_vla_ros.training.workspace import Workspace
 
@@ -247,10 +248,23 @@ def test_kept_samples_are_reused_until_the_recording_changes(tmp_path, usual):
     bag, cache = write_bag(tmp_path / "bag", ARM, "joint_single"), tmp_path / "cache"
     for name in "ab":
         finetune(bag, cache=cache, **usual | {"output": tmp_path / name})
-    assert len(list(cache.iterdir())) == 1
+    assert len(list(cache.glob("samples-*"))) == 1
     shutil.rmtree(bag)
     write_bag(bag, ARM, "joint_single", seconds=1)
     assert finetune(bag, cache=cache, **usual)["data"]["arm/joint_single"]["samples"] == 10
+
+
+def test_what_a_killed_run_left_in_the_cache_is_removed(tmp_path, bag, usual):
+    (left := tmp_path / "cache" / ".reading-killed" / "samples-0").mkdir(parents=True)
+    finetune(bag, cache=tmp_path / "cache", **usual)
+    assert not left.parent.exists()
+
+
+def test_two_runs_may_read_the_same_recordings_into_one_cache_at_once(tmp_path, bag):
+    mapping = ActionMap(ARM, spec_for(ARM, "joint_single"))
+    first, second = (TableBuilder([bag], mapping, Selection(), "bilinear", masks=False) for _ in range(2))
+    first.build(tmp_path, progress=lambda: second.build(tmp_path, progress=lambda: None))
+    assert [path.name for path in tmp_path.iterdir() if path.is_dir()] == [first.name]
 
 
 def test_a_full_gpu_names_the_options_that_save_memory(bag, usual, monkeypatch):
