@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from rosbags.typesys import Stores, get_typestore
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import Floats, Image
 from flower_vla_ros.robots.streams import Output, Values
+from flower_vla_ros.sim.files import atomic
 from flower_vla_ros.sim.kinematics import ToolPose
 
 _NONE = np.empty(0)
@@ -79,10 +79,8 @@ def new_bag(path: Path) -> Iterator[Bag]:
     """MCAP in compressed chunks. The folder appears only when it is complete."""
     if path.exists():
         raise FlowerError(f"{path} exists already, and a recording is never overwritten. Give a new folder's name.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=f".{path.name}-", dir=path.parent) as scratch:
-        writer = Writer(Path(scratch) / path.name, version=8, storage_plugin=StoragePlugin.MCAP)
+    with atomic(path) as draft:
+        writer = Writer(draft, version=8, storage_plugin=StoragePlugin.MCAP)
         writer.set_compression(CompressionMode.STORAGE, CompressionFormat.ZSTD)
         with writer:
             yield Bag(writer)
-        writer.path.rename(path)

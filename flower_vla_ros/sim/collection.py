@@ -9,6 +9,7 @@ from flower_vla_ros.sim.expert import PERIOD_S, RATE_HZ, Expert
 from flower_vla_ros.sim.mishaps import Mishaps
 from flower_vla_ros.sim.scenes import Task, choose_action_space, draw_layout, episode_random
 from flower_vla_ros.sim.world import STEP_NS, World
+from flower_vla_ros.training.bag_topics import mask_topic
 
 _PERIOD_NS = round(PERIOD_S * 1e9)
 _RESTING_FRAMES = 3
@@ -34,7 +35,7 @@ class Collector:
 
     def record(self, bag: Bag, seed: int, episodes: int) -> Iterator[Demonstration]:
         bag.time_ns = _PAUSE_NS
-        bag.text(self._profile.description_topic, self._task.robot.urdf.read_text(encoding="utf-8"))
+        bag.text(self._profile.description_topic, self._task.robot.description)
         for episode in range(episodes):
             random = episode_random(seed, episode, "collection")
             self._world.reset(draw_layout(self._task, random))
@@ -75,7 +76,7 @@ class Collector:
             frame = f"{role}_camera"
             if self._masks:
                 pixels, mask = world.render_with_mask(role, size, size)
-                bag.image(camera.topic.replace("image_raw", "target_mask"), frame, mask)
+                bag.image(mask_topic(camera.topic), frame, mask)
             else:
                 pixels = world.render(role, size, size)
             bag.image(camera.topic, frame, pixels)

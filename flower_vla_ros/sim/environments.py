@@ -56,7 +56,7 @@ class MujocoEnvironment:
     def __init__(self, task: Task) -> None:
         self.world = World(task)
         self.profile = load_profile(task.robot.profile)
-        self.description: str | None = task.robot.urdf.read_text(encoding="utf-8")
+        self.description: str | None = task.robot.description
 
     def reset(self, seed: int, episode: int) -> Assignment:
         layout = draw_layout(self.world.task, episode_random(seed, episode))

@@ -10,7 +10,7 @@ from flower_vla_ros.policy import Floats
 from flower_vla_ros.robots.streams import BASE, TWIST, Values
 from flower_vla_ros.sim.drives import driven
 from flower_vla_ros.sim.kinematics import Kinematics, ToolPose
-from flower_vla_ros.sim.scenes import CUBE_SIDE_M, FINGER_TRAVEL_M, TABLE_HEIGHT_M, Task
+from flower_vla_ros.sim.scenes import CUBE_RESTING_M, CUBE_SIDE_M, FINGER_TRAVEL_M, Task
 from flower_vla_ros.sim.world import State
 
 RATE_HZ = 10.0
@@ -49,7 +49,7 @@ class Expert:
         self._home = np.array(task.robot.home)
         self._arm = task.robot.picking
         self._ready = self._kinematics.pose(self._home[self._arm]).position
-        self._resting = TABLE_HEIGHT_M + CUBE_SIDE_M / 2 - task.base_height_m
+        self._resting = CUBE_RESTING_M - task.base_height_m
 
     def move(self, state: State) -> Move:
         tool = self._kinematics.pose(state.joints[self._arm])

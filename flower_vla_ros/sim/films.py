@@ -1,10 +1,8 @@
 """Turns the moments of an episode into a video or a GIF."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import cv2
 import numpy as np
@@ -13,6 +11,7 @@ from PIL import Image as Pillow
 from flower_vla_ros.control.inputs import Frame
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import Image
+from flower_vla_ros.sim.files import atomic
 
 FILM_RATE_HZ = 10
 OVERVIEW_SIZE = (480, 360)
@@ -38,15 +37,6 @@ class Moment:
         scale = min(0.6, (picture.shape[1] - 24) / max(cv2.getTextSize(self.caption, font, 1, 1)[0][0], 1))
         cv2.putText(picture, self.caption, (12, height + 24), font, scale, (255,) * 3, 1, cv2.LINE_AA)
         return picture.astype(np.uint8)
-
-
-@contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """A place to write a file, which replaces `path` when it is complete."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".", dir=path.parent) as scratch:
-        yield Path(scratch) / path.name
-        (Path(scratch) / path.name).replace(path)
 
 
 def write_video(path: Path, film: Sequence[Moment]) -> None:

@@ -18,7 +18,7 @@ _FINGER, _CUBE, _GROUND = (1, 0), (1, 1), (0, 1)
 
 def build_model(task: Task) -> mujoco.MjModel:
     """The actuators are those of `Robot.joints`, followed by those of `BASE_JOINTS` if the robot is mobile."""
-    spec = mujoco.MjSpec.from_string(task.robot.urdf.read_text(encoding="utf-8"))
+    spec = mujoco.MjSpec.from_string(task.robot.description)
     spec.option.timestep = STEP_S
     spec.option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST
     # Elliptic cones with stiff friction keep a held cube from creeping out of the fingers.
@@ -52,10 +52,8 @@ def _add_robot(spec: mujoco.MjSpec, task: Task) -> None:
         for name in arm.joints:
             _add_servo(spec, name, 12 * spec.joint(name).actfrcrange[1])
         _add_servo(spec, arm.gripper, 1500)
-        spec.add_equality(type=mujoco.mjtEq.mjEQ_JOINT, name1=f"{arm.gripper}_mirror", name2=arm.gripper).data[:2] = (
-            0,
-            1,
-        )
+        mirror = spec.add_equality(type=mujoco.mjtEq.mjEQ_JOINT, name1=f"{arm.gripper}_mirror", name2=arm.gripper)
+        mirror.data[:2] = 0, 1
 
     base = spec.body("base_link")
     base.pos = (0, 0, task.base_height_m)

@@ -11,10 +11,9 @@ from builtin_interfaces.msg import Time
 from geometry_msgs.msg import PoseStamped, Twist, TwistStamped
 from pydantic import Field, model_validator
 from rcl_interfaces.msg import IntegerRange, ParameterDescriptor
-from rclpy.clock import Clock, ClockType
 from rclpy.node import Node
 from rclpy.parameter import Parameter
-from rosgraph_msgs.msg import Clock as ClockMessage
+from rosgraph_msgs.msg import Clock
 from sensor_msgs.msg import Image, JointState
 from std_msgs.msg import Bool, Float64MultiArray, Header, String
 from std_srvs.srv import Trigger
@@ -26,17 +25,15 @@ from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import checked_array
 from flower_vla_ros.robots.profile import load_profile
 from flower_vla_ros.robots.streams import Stream, stamp_ns
-from flower_vla_ros.ros.runtime import LATCHED
+from flower_vla_ros.ros.runtime import LATCHED, STEADY
 from flower_vla_ros.sim.drives import COMMAND_TIMEOUT_S
 from flower_vla_ros.sim.episodes import Episodes
 from flower_vla_ros.sim.films import FILM_RATE_HZ, OVERVIEW_SIZE
 from flower_vla_ros.sim.rendering import MAX_SIDE
 from flower_vla_ros.sim.scenes import find_task
-from flower_vla_ros.sim.world import STEP_NS, World
+from flower_vla_ros.sim.world import CLOCK_START_NS, STEP_NS, World
 
 _STATE_PERIOD_NS = 20_000_000
-_CLOCK_START_NS = 10**9
-"""A stamp of 0 means none."""
 _MAX_CATCH_UP_STEPS = 25
 _QUIET_NS = 200_000_000
 """After a reset nothing is heard or sensed for this long. Commands on their way would pull the robot back."""
@@ -88,7 +85,7 @@ class SimNode(Node):
         self.reset()
         self.create_service(Trigger, "~/reset", lambda *_: Trigger.Response(success=True, message=self.reset()))
         period_s = STEP_NS / 1e9 / settings.real_time_factor
-        self.timer = self.create_timer(period_s, self._tick, clock=Clock(clock_type=ClockType.STEADY_TIME))
+        self.timer = self.create_timer(period_s, self._tick, clock=STEADY)
 
     def reset(self) -> str:
         """Begins the next episode, and returns its instruction."""
@@ -118,12 +115,12 @@ class SimNode(Node):
         self._cameras["overview"] = self.create_publisher(Image, "overview_camera/image_raw", 2)
         self._joints = self.create_publisher(JointState, profile.joint_states[0].topic, 10)
         self._pose = effector and effector.pose_topic and self.create_publisher(PoseStamped, effector.pose_topic, 10)
-        self._time = self.create_publisher(ClockMessage, "/clock", 10) if self._settings.clock else None
+        self._time = self.create_publisher(Clock, "/clock", 10) if self._settings.clock else None
 
     def _advertise_task(self) -> None:
         self._instruction = self.create_publisher(String, "flower_vla/instruction", LATCHED)
         self._success = self.create_publisher(Bool, "~/success", LATCHED)
-        description = String(data=self.world.task.robot.urdf.read_text(encoding="utf-8"))
+        description = String(data=self.world.task.robot.description)
         self.create_publisher(String, self._profile.description_topic, LATCHED).publish(description)
 
     def _listen(self) -> None:
@@ -176,7 +173,7 @@ class SimNode(Node):
         self.world.drives.follow(names, times[times >= 0], positions[times >= 0])
 
     def _now_ns(self) -> int:
-        return _CLOCK_START_NS + self.world.time_ns if self._time else time.time_ns()
+        return CLOCK_START_NS + self.world.time_ns if self._time else time.time_ns()
 
     def _stamp(self) -> Time:
         seconds, nanoseconds = divmod(self._now_ns(), 10**9)
@@ -217,7 +214,7 @@ class SimNode(Node):
 
     def _publish_clock(self, stamp: Time) -> None:
         if self._time:
-            self._time.publish(ClockMessage(clock=stamp))
+            self._time.publish(Clock(clock=stamp))
 
     def _publish_state(self, stamp: Time) -> None:
         world = self.world

@@ -14,10 +14,10 @@ import numpy as np
 
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import Floats, Image
-from flower_vla_ros.sim.scenes import CAMERA_ASPECT, CAMERA_FOV_RAD, Layout
+from flower_vla_ros.sim.scenes import CAMERA_ASPECT, CAMERA_FOV_RAD, OVERVIEW_FOV_RAD, Layout
 
 MAX_SIDE = 2048
-_FOV_RAD = {**CAMERA_FOV_RAD, "overview": 0.95}
+_FOV_RAD = {**CAMERA_FOV_RAD, "overview": OVERVIEW_FOV_RAD}
 _PLANE = int(mujoco.mjtGeom.mjGEOM_PLANE)
 _LIBRARIES = {"egl": "EGL", "osmesa": "OSMesa"}
 _FIX = "Install Mesa's EGL (apt install libegl1 libgl1-mesa-dri), or install libosmesa6 and set MUJOCO_GL=osmesa."

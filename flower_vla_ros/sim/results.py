@@ -11,7 +11,8 @@ from flower_vla_ros.documents import read_json, validate
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.loading import is_remote
 from flower_vla_ros.models.sources import locate
-from flower_vla_ros.sim.films import atomic, write_video
+from flower_vla_ros.sim.files import atomic
+from flower_vla_ros.sim.films import write_video
 from flower_vla_ros.sim.libero.protocols import suite_of
 from flower_vla_ros.sim.trials import Conditions, Outcome, Trial
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from unittest.mock import patch
 
 from rclpy.executors import SingleThreadedExecutor
 
@@ -58,7 +59,8 @@ class RosRunner(DirectRunner):
         namespace, size = f"/flower_eval_{os.getpid()}", self._policy.spec.image_size
         quiet = ["--log-level", "error", "--disable-external-lib-logs", "--disable-rosout-logs"]
         with ExitStack() as stack:
-            stack.enter_context(_isolated())
+            # An evaluation must not reach a robot.
+            stack.enter_context(patch.dict(os.environ, isolated_environment()))
             stack.enter_context(ros_context(["--ros-args", "-r", f"/clock:={namespace}/clock", *quiet]))
             settings = Settings(task=self._task, width=size, height=size)
             self._sim = LockstepSim(settings, world=self._environment.world, namespace=namespace)
@@ -85,15 +87,3 @@ class RosRunner(DirectRunner):
         finally:
             executor.shutdown()
             node.close()
-
-
-@contextmanager
-def _isolated() -> Iterator[None]:
-    """An evaluation must not reach a robot."""
-    before = dict(os.environ)
-    os.environ.update(isolated_environment())
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)

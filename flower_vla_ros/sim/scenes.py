@@ -16,6 +16,8 @@ CUBE_MASS_KG = 0.06
 CUBE_SPACING_M = 0.13
 CUBE_COLOURS: dict[str, Vector] = {"red": (0.95, 0.05, 0.05), "green": (0.05, 0.85, 0.05), "blue": (0.05, 0.15, 1.0)}
 TABLE_HEIGHT_M = 0.72
+CUBE_RESTING_M = TABLE_HEIGHT_M + CUBE_SIDE_M / 2
+"""The height of the centre of a cube on the table."""
 LIFTED_M = 0.08
 """A task is solved when both fingers hold the named cube this far above the table."""
 FINGER_TRAVEL_M = 0.06
@@ -32,6 +34,7 @@ CAMERA_ASPECT = 4 / 3
 """Width over height of every camera's view. An image of another shape is the same view, stretched."""
 CAMERA_FOV_RAD = {"primary": 1.0, "wrist": 1.65}
 """Horizontal field of view by role. The camera sits at the URDF frame `<role>_camera`."""
+OVERVIEW_FOV_RAD = 0.95
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,10 @@ class Robot:
     @property
     def urdf(self) -> Path:
         return Path(__file__).parent / "urdf" / f"{self.name}.urdf"
+
+    @property
+    def description(self) -> str:
+        return self.urdf.read_text(encoding="utf-8")
 
     @property
     def profile(self) -> str:

@@ -16,9 +16,7 @@ from flower_vla_ros.policy import ActionChunk, Floats, Policy
 from flower_vla_ros.robots.streams import Values
 from flower_vla_ros.sim.environments import Environment, Reading
 from flower_vla_ros.sim.films import FILM_RATE_HZ, OVERVIEW_SIZE, Moment
-
-_START_NS = 10**9
-"""A stamp of 0 means none."""
+from flower_vla_ros.sim.world import CLOCK_START_NS
 
 
 class Conditions(Frozen):
@@ -76,7 +74,7 @@ class Pilot(Protocol):
 class _DirectPilot:
     def __init__(self, controller: Controller, policy: Policy, delay_ms: float) -> None:
         self.controller, self._policy, self._delay_ns = controller, policy, round(delay_ms * 1e6)
-        self._time_ns = _START_NS
+        self._time_ns = CLOCK_START_NS
         self._pending: tuple[int, Request, ActionChunk] | None = None
 
     def command(self, reading: Reading, frames: Mapping[str, Frame]) -> Values | None:
@@ -87,7 +85,7 @@ class _DirectPilot:
             controller.inputs.pose.add(reading.pose, time_ns, time_ns)
         for role, frame in frames.items():
             controller.inputs.cameras[role].add(frame, time_ns, time_ns)
-        if time_ns == _START_NS:
+        if time_ns == CLOCK_START_NS:
             controller.start(now)
         if request := controller.request(now):
             self._pending = time_ns + self._delay_ns, request, request.run(self._policy)

@@ -12,9 +12,11 @@ from flower_vla_ros.sim.drives import Drives
 from flower_vla_ros.sim.kinematics import Kinematics, ToolPose
 from flower_vla_ros.sim.model import BASE_JOINTS, SERVO_LAG_S, STEP_S, build_model
 from flower_vla_ros.sim.rendering import Renderer
-from flower_vla_ros.sim.scenes import CUBE_SIDE_M, LIFTED_M, TABLE_HEIGHT_M, Layout, Task, draw_layout, episode_random
+from flower_vla_ros.sim.scenes import CUBE_RESTING_M, LIFTED_M, Layout, Task, draw_layout, episode_random
 
 STEP_NS = round(STEP_S * 1e9)
+CLOCK_START_NS = 10**9
+"""Of a simulated clock, since a stamp of 0 means none."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class World:
         self._joints, self._joint_speeds = model.jnt_qposadr[ids], model.jnt_dofadr[ids]
         self._base = [model.joint(name).qposadr[0] for name in BASE_JOINTS if robot.mobile]
         self._fingers = {model.body(f"{arm.prefix}{side}_finger").id for side in ("left", "right")}
-        described = parse_joints(robot.urdf.read_bytes(), robot.urdf)
+        described = parse_joints(robot.description, robot.urdf)
         speed = np.array([described[name].velocity for name in robot.joints])
         low, high = model.jnt_range[ids].T
         self.drives = Drives(robot, low, high, speed)
@@ -56,8 +58,7 @@ class World:
         model = self._model
         mujoco.mj_resetData(model, self._data)
         for colour, (x, y, yaw) in layout.cubes.items():
-            resting = TABLE_HEIGHT_M + CUBE_SIDE_M / 2
-            self._data.joint(colour).qpos = x, y, resting, np.cos(yaw / 2), 0, 0, np.sin(yaw / 2)
+            self._data.joint(colour).qpos = x, y, CUBE_RESTING_M, np.cos(yaw / 2), 0, 0, np.sin(yaw / 2)
         self._cube, self._cube_geom = model.body(layout.target).id, model.geom(layout.target).id
         self.place(np.array(layout.joints), np.array(layout.base))
 
@@ -110,7 +111,7 @@ class World:
     @property
     def success(self) -> bool:
         """Whether the named cube is lifted, and touches both fingers."""
-        if self._data.xpos[self._cube, 2] < TABLE_HEIGHT_M + CUBE_SIDE_M / 2 + LIFTED_M:
+        if self._data.xpos[self._cube, 2] < CUBE_RESTING_M + LIFTED_M:
             return False
         pairs = self._model.geom_bodyid[self._data.contact.geom]
         return self._fingers <= set(pairs[(pairs == self._cube).any(axis=1)].ravel().tolist())

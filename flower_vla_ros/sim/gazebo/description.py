@@ -15,8 +15,9 @@ from flower_vla_ros.sim.scenes import (
     CAMERA_FOV_RAD,
     CUBE_COLOURS,
     CUBE_MASS_KG,
+    CUBE_RESTING_M,
     CUBE_SIDE_M,
-    TABLE_HEIGHT_M,
+    OVERVIEW_FOV_RAD,
     Box,
     Layout,
     Robot,
@@ -24,7 +25,6 @@ from flower_vla_ros.sim.scenes import (
 )
 
 WORLD = "flower"
-CUBE_RESTING_M = TABLE_HEIGHT_M + CUBE_SIDE_M / 2
 
 _SERVO_LAG_S = 0.02
 """A servo's damping over its stiffness. The damping is the joint's, which DART integrates implicitly."""
@@ -81,7 +81,7 @@ def write_world(
   {_box("floor", Box((0, 0, -0.05), (80, 80, 0.1)), layout.floor_colour)}
   {_box("table", top, layout.table_colour)}
   {"".join(_box(f"leg_{n}", leg, (0.25, 0.25, 0.27), solid=False) for n, leg in enumerate(legs))}
-  {_camera("overview", 0.95, OVERVIEW_SIZE, FILM_RATE_HZ, spectator)}
+  {_camera("overview", OVERVIEW_FOV_RAD, OVERVIEW_SIZE, FILM_RATE_HZ, spectator)}
 </link></model>
 {"".join(_cube(colour, *pose) for colour, pose in layout.cubes.items())}
 <include><name>robot</name><uri>{escape(str(robot))}</uri></include>

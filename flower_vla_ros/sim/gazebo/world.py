@@ -7,9 +7,8 @@ import mujoco
 import numpy as np
 
 from flower_vla_ros.policy import Floats
-from flower_vla_ros.sim.gazebo.description import CUBE_RESTING_M
 from flower_vla_ros.sim.model import BASE_JOINTS, STEP_S
-from flower_vla_ros.sim.scenes import CUBE_SIDE_M, LIFTED_M, Layout, Task
+from flower_vla_ros.sim.scenes import CUBE_RESTING_M, CUBE_SIDE_M, LIFTED_M, Layout, Task
 from flower_vla_ros.sim.world import STEP_NS, State, World
 
 _RETURN_STEP = 1.0 * STEP_S
