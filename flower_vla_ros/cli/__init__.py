@@ -1,27 +1,50 @@
 """The `flower-vla` command. A subcommand's module imports what it needs inside its function, to keep --help quick."""
 
 import sys
+from collections.abc import Iterable
 from importlib import import_module
 
 import typer
 
 from flower_vla_ros.errors import FlowerError
 
-SUBCOMMANDS = ("demo", "run", "sim", "check", "collect", "finetune", "replay", "eval", "serve", "bench")
+SUBCOMMANDS = {
+    "demo": "model,sim",
+    "run": "model,sim",
+    "sim": "sim",
+    "check": "model",
+    "collect": "sim",
+    "finetune": "train",
+    "replay": "train",
+    "eval": "model,sim",
+    "serve": "serve",
+    "bench": "serve",
+}
+"""Each with the extras that it may need, besides ROS 2 and Ray."""
+_ROS_SUBCOMMANDS = ("run", "sim", "check")
 
 
-def build_app(names: tuple[str, ...] = SUBCOMMANDS) -> typer.Typer:
+def build_app(names: Iterable[str] = SUBCOMMANDS) -> typer.Typer:
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.callback(help="Run vision-language-action policies on ROS 2 robots.")(lambda: None)
+    about = "Run vision-language-action policies on ROS 2 robots."
+    app.callback(help=about, context_settings={"help_option_names": ["-h", "--help"]})(lambda: None)
     for name in names:
-        module = import_module(f"{__name__}.{name}")
-        app.command(name, context_settings=getattr(module, "CONTEXT", None))(module.command)
+        app.command(name)(import_module(f"{__name__}.{name}").command)
     return app
 
 
 def ros_arguments() -> list[str]:
-    """The command line from --ros-args on, which is rclpy's to read."""
-    return sys.argv[sys.argv.index("--ros-args") :] if "--ros-args" in sys.argv else []
+    """The command line from --ros-args on, which is rclpy's to read. Other subcommands refuse it."""
+    taken = "--ros-args" in sys.argv and sys.argv[1] in _ROS_SUBCOMMANDS
+    return sys.argv[sys.argv.index("--ros-args") :] if taken else []
+
+
+def _how_to_get(module: str, subcommands: Iterable[str]) -> str:
+    if module in ("rclpy", "rcl_interfaces") or module.endswith(("_msgs", "_srvs")):
+        return "Source ROS 2. On a machine that has none, run pip install '.[ros]' in flower_vla_ros's folder."
+    extras = "ray" if module == "ray" else ",".join(SUBCOMMANDS[name] for name in subcommands)
+    target = f"'.[{extras}]'" if extras else "."
+    return f"Activate the environment that has it, or run pip install {target} in flower_vla_ros's folder."
 
 
 def main() -> None:
@@ -31,7 +54,5 @@ def main() -> None:
     except (FlowerError, OSError) as error:
         sys.exit(f"error: {error}")
     except ModuleNotFoundError as error:
-        sys.exit(
-            f"error: {sys.executable} cannot import {error.name}. Activate the environment that has it, "
-            "source ROS 2, or install the extra that docs/install.md names for this command."
-        )
+        module = (error.name or "").partition(".")[0]
+        sys.exit(f"error: {sys.executable} cannot import {error.name}. {_how_to_get(module, chosen)}")

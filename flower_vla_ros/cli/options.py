@@ -1,9 +1,10 @@
 """Options that several subcommands share."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 if TYPE_CHECKING:
     from flower_vla_ros.parameters import Parameters
@@ -20,16 +21,20 @@ Dtype = Annotated[str, Option(help="float32 or bfloat16. By default the fastest 
 Mode = Annotated[str, Option(help="How chunks follow each other: auto, sync, async, average or rtc.")]
 Namespace = Annotated[str, Option(help="Of the node, and of the profile's relative topics.")]
 UseSimTime = Annotated[bool | None, Option(help="Follow /clock.")]
+ParamsFile = Annotated[Path | None, Option(help="A ROS parameter file. Options win over it.")]
+Settings = Annotated[list[str] | None, Argument(metavar="[NAME:=VALUE]", help="Any parameter, as for ros2 launch.")]
 Json = Annotated[bool, Option("--json", help="Print the figures as JSON, and nothing else.")]
 
 
 def given(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a command's arguments that are node parameters and were set."""
-    from flower_vla_ros.parameters import Parameters
+    """The node parameters that a command's arguments set. Options win over name:=value, and that over the file."""
+    from flower_vla_ros.parameters import Parameters, read_parameter_file, read_settings
 
-    return {
+    values = read_settings(arguments["settings"] or ()) | {
         name: value for name, value in arguments.items() if name in Parameters.model_fields and value not in ("", None)
     }
+    path = values.pop("params_file", arguments["params_file"])
+    return read_parameter_file(Path(path).expanduser()) | values if path else values
 
 
 def load(parameters: "Parameters") -> "Policy | None":

@@ -1,6 +1,5 @@
 """`flower-vla run`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -25,18 +24,12 @@ def command(
     use_sim_time: options.UseSimTime = None,
     lockstep: Annotated[bool | None, typer.Option(help="The simulator waits for each command.")] = None,
     namespace: options.Namespace = "",
-    params_file: Annotated[Path | None, typer.Option(help="A ROS parameter file. Options win over it.")] = None,
-    settings: Annotated[
-        list[str] | None, typer.Argument(metavar="[NAME:=VALUE]...", help="Any parameter, as for ros2 launch.")
-    ] = None,
+    params_file: options.ParamsFile = None,
+    settings: options.Settings = None,
 ) -> None:
     """Run the policy node; --ros-args may follow. With no robot, the bundled policy drives the bundled simulator."""
     given = options.given(locals())
 
     from flower_vla_ros.launching import run_node
-    from flower_vla_ros.parameters import read_parameter_file, read_settings
 
-    given = read_settings(settings or ()) | given
-    if params_file := given.pop("params_file", params_file):
-        given = read_parameter_file(Path(params_file).expanduser()) | given
     run_node(given, options.load, ros_arguments())
