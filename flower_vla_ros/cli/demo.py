@@ -15,9 +15,9 @@ from flower_vla_ros.errors import FlowerError
 
 def command(
     action_space: Annotated[
-        str, Option(help="bimanual_nav, or for the arm eef_delta or joint_single.")
-    ] = "bimanual_nav",
-    episodes: Annotated[int, Option(min=1, max=20)] = 3,
+        str, Option(help="bimanual_nav, or for the arm eef_delta or joint_single. By default the checkpoint's.")
+    ] = "",
+    episodes: Annotated[int, Option(min=1, max=20, help="How many to play.")] = 3,
     seed: Annotated[int, Option(min=0, help="Of the scenes and of the sampler's noise.")] = 0,
     gif: Annotated[Path, Option(help="Replaces an earlier GIF of the simulator, and no other file.")] = Path(
         "demo.gif"
