@@ -43,8 +43,7 @@ def command(
         "discarded": episodes - len(kept),
         "frames": sum(kept),
     }
-    text = (
-        "{bag}: {episodes} episodes, {frames} frames, in {action_space} for the profile {robot}. "
-        "The expert failed in {discarded} more, which are marked as discarded."
-    )
+    text = "{bag}: {episodes} episodes, {frames} frames, in {action_space} for the profile {robot}."
+    if summary["discarded"]:
+        text += " The expert failed in {discarded} more, which are marked as discarded."
     print(json.dumps(summary) if as_json else text.format(**summary))

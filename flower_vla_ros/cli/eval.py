@@ -17,7 +17,7 @@ def command(
             "libero_10-3. May be repeated."
         ),
     ] = None,
-    checkpoint: Annotated[str, Option(help="A folder, a file, a hub id, demo, or the scripted expert.")] = "demo",
+    checkpoint: Annotated[str, Option(help="A hub id, a folder, a file, ws://host:port, demo, or expert.")] = "demo",
     episodes: Annotated[int, Option(min=1, max=100_000, help="For each task.")] = 50,
     seed: Annotated[int, Option(min=0, help="Of the layouts and the sampler's noise.")] = 0,
     via: Annotated[str, Option(help="direct, or ros: through the policy node, in lockstep.")] = "direct",
