@@ -4,10 +4,13 @@ import atexit
 import gc
 import os
 import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from functools import cache, partial
 from typing import IO, Any
+
+from rclpy.context import Context
 
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.parameters import NODE_NAME, Parameters, resolve
@@ -16,6 +19,7 @@ from flower_vla_ros.processes import child
 from flower_vla_ros.robots.profile import Profile, load_profile
 from flower_vla_ros.ros.lockstep import LockstepNode
 from flower_vla_ros.ros.node import PolicyNode, command_line_parameters
+from flower_vla_ros.ros.ports import LostPortError, other_ports
 from flower_vla_ros.ros.runtime import STEADY, interruption, ros_context, spin
 
 
@@ -27,7 +31,7 @@ def run_node(
     report: IO[bytes] | None = None,
 ) -> None:
     """With `show`, the simulator's options for a run that ends, a fault ends it too. Its output goes to `report`."""
-    with ros_context(ros_arguments):
+    with ros_context(ros_arguments), ExitStack() as contexts:
         given = {**command_line_parameters(), **given}
         parameters = resolve(given)
         loaded = cache(partial(load, parameters))
@@ -36,25 +40,51 @@ def run_node(
             parameters = resolve(given | {"action_space": policy.spec.action_space})
         profile = load_profile(parameters.robot)
         simulator = simulator_arguments(parameters, profile, show or ["--episodes", "0"])
-        running = (LockstepNode if parameters.lockstep else PolicyNode)(parameters, profile, loaded)
-        controller = running.controller
+        new_node = partial(LockstepNode if parameters.lockstep else PolicyNode, parameters, profile, loaded)
+        running = new_node()
         simulator += ["-r", f"__ns:={running.node.get_namespace()}"] if simulator else []
-        # Either a full collection of the model's objects or a long turn of the worker would make a command late.
-        gc.freeze()
-        sys.setswitchinterval(0.0005)
         with interruption() as done, child(simulator, done, report) if simulator else nullcontext():
             if show:
-                running.node.create_timer(0.2, lambda: done.set() if controller.faulted else None, clock=STEADY)
+                running.node.create_timer(0.2, lambda: done.set() if running.controller.faulted else None, clock=STEADY)
+            failed = True
             try:
-                spin(running.node, done)
-                fault = controller.faulted and controller.stop_reason
+                while not _spin(running, done, reconnect=not show):
+                    with other_ports(running.node):
+                        running.close(parameters.inference_timeout_s)
+                        contexts.enter_context(ros_context(ros_arguments, context := Context()))
+                        running = _successor(running, partial(new_node, context))
+                failed, reason = running.controller.faulted, running.controller.stop_reason
             finally:
                 running.close()
-    if running.worker and running.worker.alive:
-        # Python would abort if it shut down under a prediction that is still running.
-        atexit.register(os._exit, 1 if fault else 0)
-    if show and fault:
-        raise FlowerError(fault)
+                if running.worker and running.worker.alive:
+                    # Python would abort if it shut down under a prediction that is still running.
+                    atexit.register(os._exit, int(failed))
+    if show and failed:
+        raise FlowerError(reason)
+
+
+def _spin(running: PolicyNode, done: threading.Event, *, reconnect: bool) -> bool:
+    """False if it has lost a port, and is to be replaced."""
+    # Either a full collection of the model's objects or a long turn of the worker would make a command late.
+    gc.collect()
+    gc.freeze()
+    sys.setswitchinterval(0.0005)
+    try:
+        with suppress(LostPortError) if reconnect else nullcontext():
+            spin(running.node, done)
+    finally:
+        gc.unfreeze()
+    return done.is_set()
+
+
+def _successor(closed: PolicyNode, new_node: Callable[[], PolicyNode]) -> PolicyNode:
+    lost = "Fast DDS lost this node's shared-memory port"
+    if closed.worker and closed.worker.alive:
+        raise FlowerError(f"{lost}, and a prediction has hung. Start the node again.")
+    successor = new_node()
+    successor.controller.set_instruction(closed.controller.instruction)
+    successor.controller.stop(f"{lost}, so the node has reconnected.")
+    return successor
 
 
 def simulator_arguments(parameters: Parameters, profile: Profile, options: Sequence[str]) -> list[str]:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rclpy.clock import JumpThreshold
+from rclpy.context import Context
 from rclpy.duration import Duration
 from std_msgs.msg import String
 
@@ -52,7 +53,13 @@ class LockstepNode(PolicyNode):
     _input_topics = _HeldInputs
     _inputs: _HeldInputs
 
-    def __init__(self, parameters: Parameters, profile: Profile, load: Callable[[], Policy | None]) -> None:
+    def __init__(
+        self,
+        parameters: Parameters,
+        profile: Profile,
+        load: Callable[[], Policy | None],
+        context: Context | None = None,
+    ) -> None:
         self._announced: Step | None = None
         self._read: Step | None = None
         self._done: Done | None = None
@@ -64,7 +71,7 @@ class LockstepNode(PolicyNode):
         self._delay_ns, self._own_instruction = round(parameters.delay_ms * 1e6), bool(parameters.instruction)
         # Nothing moves during a prediction, so none is too slow.
         patient = parameters.model_copy(update={"use_sim_time": True, "inference_timeout_s": math.inf})
-        super().__init__(patient, profile, load)
+        super().__init__(patient, profile, load, context)
         self._inputs.add(String, STEP_TOPIC, self._on_step, reliability="reliable")
         self._replies = self.node.create_publisher(String, DONE_TOPIC, 1)
         wake = self.node.create_guard_condition(self._react)
@@ -72,9 +79,9 @@ class LockstepNode(PolicyNode):
             _ANY_CHANGE, post_callback=lambda _: wake.trigger()
         )
 
-    def close(self) -> None:
+    def close(self, patience_s: float = 1) -> None:
         self._clock_watch.unregister()
-        super().close()
+        super().close(patience_s)
 
     def _on_step(self, text: Any) -> None:
         self._announced = decode(Step, text)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from rcl_interfaces.msg import ParameterDescriptor
+from rclpy.context import Context
 from rclpy.node import Node
 from rclpy.parameter import Parameter
 from std_msgs.msg import String
@@ -45,16 +46,23 @@ def command_line_parameters() -> dict[str, Any]:
     return {name: value for name, value in given.items() if not name.startswith(("qos_overrides.", "start_type_desc"))}
 
 
-def new_node(name: str, parameters: Parameters) -> Node:
+def new_node(name: str, parameters: Parameters, context: Context | None = None) -> Node:
     sim_time = Parameter("use_sim_time", value=parameters.use_sim_time)
-    return Node(name, namespace=parameters.namespace.rstrip("/"), parameter_overrides=[sim_time])
+    return Node(name, context=context, namespace=parameters.namespace.rstrip("/"), parameter_overrides=[sim_time])
 
 
 class PolicyNode:
     _input_topics: type[InputTopics] = InputTopics
 
-    def __init__(self, parameters: Parameters, profile: Profile, load: Callable[[], Policy | None]) -> None:
-        self.node = node = new_node(NODE_NAME, parameters)
+    def __init__(
+        self,
+        parameters: Parameters,
+        profile: Profile,
+        load: Callable[[], Policy | None],
+        context: Context | None = None,
+    ) -> None:
+        self.node = node = new_node(NODE_NAME, parameters, context)
+        self._closed = False
         for name, field in Parameters.model_fields.items():
             if not node.has_parameter(name):
                 descriptor = ParameterDescriptor(description=field.description, read_only=True)
@@ -96,8 +104,11 @@ class PolicyNode:
         node.create_timer(1.0, self._report, clock=STEADY)
         self._watch_graph()
 
-    def close(self) -> None:
-        """Stops the robot, and gives the hold time to arrive."""
+    def close(self, patience_s: float = 1) -> None:
+        """Stops the robot, and gives the hold time to arrive, and a running prediction `patience_s` to end."""
+        if self._closed:
+            return
+        self._closed = True
         self.controller.stop(_SHUT_DOWN)
         self.controller.block("shutdown", _SHUT_DOWN)
         while hold := self.controller.take_hold():
@@ -105,8 +116,9 @@ class PolicyNode:
             time.sleep(0.03)
         self._announce(now(self.node))
         if self.worker:
-            self.worker.close()
+            self.worker.close(patience_s)
         self.node.get_logger().info(self._diagnostics.summary())
+        self._outputs.close()
         self.node.destroy_node()
 
     def _stop(self, _: Now) -> None:

@@ -142,6 +142,11 @@ class GripperGoals:
                 f"{self.topic} aborted the goal {position:g}. Check that it is in range, and that a grasp may stall."
             )
 
+    def close(self) -> None:
+        """rclpy does not destroy an action client with its node, which it would keep in the graph."""
+        if self._client:
+            self._client.destroy()
+
     def problem(self) -> str | None:
         if self._client and not self._client.server_is_ready():
             return f"No {self.output.type} server is on {self.topic}. Start the gripper's driver, or correct the topic."
@@ -157,6 +162,7 @@ class CommandOutputs:
             (GripperGoals if output.type in GOAL_TYPES else CommandTopic)(node, profile, output, dry_run=dry_run)
             for output in outputs
         ]
+        self._grippers = [sender for sender in self.senders if isinstance(sender, GripperGoals)]
         self._mirror = node.create_publisher(JointState, "~/dry_run" if dry_run else "~/commands", 10)
 
     def send(self, command: Values, *, stopped: bool = False) -> None:
@@ -177,9 +183,12 @@ class CommandOutputs:
             self._node.get_logger().info(f"Would send: {shown}", throttle_duration_sec=1)
 
     def forget_goals(self, measured: Values) -> None:
-        for sender in self.senders:
-            if isinstance(sender, GripperGoals):
-                sender.forget(measured)
+        for gripper in self._grippers:
+            gripper.forget(measured)
+
+    def close(self) -> None:
+        for gripper in self._grippers:
+            gripper.close()
 
     def problem(self) -> str | None:
         return next(filter(None, [sender.problem() for sender in self.senders]), None)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import rclpy
 from rclpy.clock import Clock, ClockType
+from rclpy.context import Context
 from rclpy.executors import SingleThreadedExecutor
 from rclpy.node import Node
 from rclpy.qos import DurabilityPolicy, QoSProfile
@@ -15,6 +16,7 @@ from rclpy.signals import SignalHandlerOptions
 
 from flower_vla_ros.environment import transport_environment
 from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.ros.ports import PortWatch
 
 LATCHED = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
 STEADY = Clock(clock_type=ClockType.STEADY_TIME)
@@ -22,17 +24,17 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @contextmanager
-def ros_context(arguments: Sequence[str] = ()) -> Iterator[None]:
+def ros_context(arguments: Sequence[str] = (), context: Context | None = None) -> Iterator[None]:
     """rclpy without its own signal handler, which would close the context before a stop command could be sent."""
     os.environ.update(transport_environment())
     try:
-        rclpy.init(args=["flower-vla", *arguments], signal_handler_options=SignalHandlerOptions.NO)
+        rclpy.init(args=["flower-vla", *arguments], context=context, signal_handler_options=SignalHandlerOptions.NO)
     except RuntimeError as error:
         raise FlowerError(f"ROS 2 refused the arguments {list(arguments)}: {error}") from None
     try:
         yield
     finally:
-        rclpy.try_shutdown()
+        rclpy.try_shutdown(context=context)
 
 
 @contextmanager
@@ -48,11 +50,14 @@ def interruption() -> Iterator[threading.Event]:
 
 
 def spin(node: Node, until: threading.Event) -> None:
+    """Raises LostPortError if the node can no longer be sure to hear what is sent to it."""
     # The multi-threaded executor starves timers.
-    executor = SingleThreadedExecutor(context=node.context)
+    executor, ports = SingleThreadedExecutor(context=node.context), PortWatch()
     executor.add_node(node)
     try:
         while not until.is_set():
             executor.spin_once(timeout_sec=0.05)
+            ports.check()
     finally:
         executor.remove_node(node)
+        executor.shutdown()

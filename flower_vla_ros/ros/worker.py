@@ -39,10 +39,10 @@ class Worker:
     def submit(self, request: Request) -> None:
         self._requests.put(request)
 
-    def close(self) -> None:
-        """A prediction that is still running is left behind, and will not touch the node again."""
+    def close(self, patience_s: float) -> None:
+        """A prediction that runs for longer is left behind, and will not touch the node again."""
         self._requests.put(None)
-        self._thread.join(timeout=1)
+        self._thread.join(timeout=patience_s)
         self._closing.acquire(timeout=1)
 
     def _work(self) -> None:

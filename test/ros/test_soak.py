@@ -3,18 +3,19 @@
 import random
 import signal
 import time
-from collections import Counter
+from collections import Counter, deque
 from functools import partial
 from pathlib import Path
 
 from geometry_msgs.msg import Twist
+from rclpy.qos import qos_profile_sensor_data
 from sensor_msgs.msg import Image, JointState
 from std_msgs.msg import String
 from support.processes import module
 
 from flower_vla_ros.robots.body import Body
 from flower_vla_ros.robots.profile import load_profile
-from flower_vla_ros.robots.streams import BASE
+from flower_vla_ros.robots.streams import BASE, stamp_ns
 from flower_vla_ros.ros.subscriptions import interface
 from flower_vla_ros.sim.scenes import TASKS
 
@@ -37,7 +38,12 @@ class Audit:
         self.ranges |= {name: (gripper.closed, gripper.open) for name, gripper in PROFILE.grippers.items()}
         for name, rates in zip(BASE, (PROFILE.base.forward, PROFILE.base.yaw), strict=True):
             self.ranges[name] = (-rates.max_velocity, rates.max_velocity)
-        self.commands = 0
+        self.speeds = {name: limits.rates.max_velocity for name, limits in body.limits.items()}
+        self.commands, self._last, self._states = 0, None, deque(maxlen=100)
+        graph.node.create_subscription(
+            JointState, "joint_states", lambda state: self._states.append(state), qos_profile_sensor_data
+        )
+        graph.node.create_subscription(JointState, "flower_vla/commands", self._check_speed, 100)
         for output in PROFILE.outputs:
             graph.node.create_subscription(interface(output.ros_type), output.topic, partial(self._check, output), 100)
 
@@ -46,6 +52,22 @@ class Audit:
         for name, value in output.read(message).items():
             low, high = self.ranges[name]
             assert low - ROUNDING <= value <= high + ROUNDING, name
+
+    def _check_speed(self, command):
+        """A joint's target goes on from the last one or, after a start or a reset, from where the joint was seen."""
+        last, self._last = self._last, command
+        for name in self.speeds.keys() & set(command.name) & set(last.name if last else ()):
+            stride = self.speeds[name] * PROFILE.period_s + ROUNDING
+            # The mirror's queue is short, so commands may be missing in between.
+            strides = 1 + (stamp_ns(command) - stamp_ns(last)) // (PROFILE.period_s * 1e9)
+            target = position(command, name)
+            assert abs(target - position(last, name)) <= strides * stride or any(
+                abs(target - position(state, name)) <= stride for state in self._states if name in state.name
+            ), name
+
+
+def position(message, name):
+    return message.position[message.name.index(name)]
 
 
 def faults(graph, sim, node, chance):
@@ -97,7 +119,8 @@ def test_random_faults_break_no_limit_hang_nothing_and_leak_no_memory(graph, req
     def resume():
         def commanding():
             graph.heard["flower_vla/status"][:-1] = []
-            if not graph.call("start").success:
+            # A frozen node may wake to a lost port, and then a call is lost with it.
+            if not ((answer := graph.call("start", give_up_s=3)) and answer.success):
                 graph.spin_for(0.1)
             return audit.commands > wanted and graph.status.startswith("policy")
 

@@ -1,6 +1,7 @@
 """The real node and a stand-in robot on real rclpy, both spun by the test's own thread."""
 
 import itertools
+import math
 import os
 import time
 from array import array
@@ -80,11 +81,12 @@ class Graph:
         end = time.monotonic() + seconds
         self.wait_for(lambda: time.monotonic() > end)
 
-    def call(self, service):
+    def call(self, service, give_up_s=math.inf):
+        """The answer, or None after `give_up_s`."""
         client = self.node.create_client(Trigger, service if "/" in service else f"flower_vla/{service}")
         self.wait_for(client.service_is_ready)
-        answer = client.call_async(Trigger.Request())
-        self.wait_for(answer.done)
+        answer, end = client.call_async(Trigger.Request()), time.monotonic() + give_up_s
+        self.wait_for(lambda: answer.done() or time.monotonic() > end)
         self.node.destroy_client(client)
         return answer.result()
 
