@@ -9,15 +9,17 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from rclpy.node import Node
 
 from flower_vla_ros.errors import FlowerError
 
-_LOCK = re.compile(r"(/dev/shm/fast\w+_port\d+)_el")
+_LOCK = re.compile(r"(/dev/shm/fast\w+_port(\d+))_el")
 """Only a port's listener holds this file."""
+_FIRST_PORT = 7400
+"""Of RTPS. On those below it, ROS learns only the names of other nodes."""
 _PERIOD_S = 0.5
 """Longer than the third of a second that a listener takes to leave a port that was replaced in good order."""
 
@@ -32,37 +34,49 @@ def other_ports(node: Node) -> Iterator[None]:
 
     The last sender to let go of a lost port deletes whichever port has its number by then.
     """
-    keeper = Node("_lost_ports", context=node.context, use_global_arguments=False, enable_rosout=False)
+    keeper = Node(
+        "_lost_ports",
+        context=node.context,
+        use_global_arguments=False,
+        enable_rosout=False,
+        start_parameter_services=False,
+    )
     try:
         yield
     finally:
         keeper.destroy_node()
 
 
+def listening_ports(process: int | str = "self") -> set[Path]:
+    """Those that carry topics and services. Another middleware has none."""
+    files = (os.path.realpath(descriptor) for descriptor in Path(f"/proc/{process}/fd").iterdir())
+    return {Path(lock[1]) for lock in map(_LOCK.match, files) if lock and int(lock[2]) >= _FIRST_PORT}
+
+
 class PortWatch:
-    """Make it once the node exists. With another middleware it has no port to watch."""
+    """Make it once the node exists."""
 
     def __init__(self) -> None:
-        links = (os.path.realpath(descriptor) for descriptor in Path("/proc/self/fd").iterdir())
-        self._inodes: dict[str, int | None] = {lock[1]: None for lock in map(_LOCK.match, links) if lock}
-        self._deleted: set[str] = set()
+        self._inodes: dict[Path, int | None] = dict.fromkeys(listening_ports())
+        self._missed: set[Path] = set()
         self._due_s = 0.0
 
     def check(self) -> None:
         if time.monotonic() < self._due_s:
             return
         self._due_s = time.monotonic() + _PERIOD_S
-        deleted = set(filter(self._is_deleted, self._inodes))
-        if lost := deleted & self._deleted:
+        missed = {port for port in self._inodes if not self._is_mapped(port)}
+        if lost := missed & self._missed:
             raise LostPortError(f"Fast DDS lost this process's port, {min(lost)}, and messages with it. Start again.")
-        self._deleted = deleted
+        self._missed = missed
 
-    def _is_deleted(self, port: str) -> bool:
-        inode = 0
-        with suppress(FileNotFoundError):
-            inode = Path(port).stat().st_ino
+    def _is_mapped(self, port: Path) -> bool:
+        """Whether this process has the file that senders would open now."""
+        try:
+            inode = port.stat().st_ino
+        except FileNotFoundError:
+            return False
         # The map takes milliseconds to read, so it is read only when the file has changed.
-        if inode != self._inodes[port] and f"{port} (deleted)".encode() in Path("/proc/self/maps").read_bytes():
-            return True
-        self._inodes[port] = inode
-        return False
+        if inode != self._inodes[port] and f"{port}\n".encode() in Path("/proc/self/maps").read_bytes():
+            self._inodes[port] = inode
+        return inode == self._inodes[port]

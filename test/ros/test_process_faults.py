@@ -1,11 +1,9 @@
 """Faults among real processes, each of which must end in the hold."""
 
 import os
-import re
 import signal
 import subprocess
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 from geometry_msgs.msg import Twist
@@ -14,6 +12,7 @@ from support.processes import module
 from support.robots import mobile
 from support.ros import StandInRobot
 
+from flower_vla_ros.ros.ports import listening_ports
 from flower_vla_ros.ros.runtime import LATCHED
 from flower_vla_ros.sim.drives import COMMAND_TIMEOUT_S
 
@@ -77,18 +76,12 @@ def test_a_signal_holds_the_robot_before_the_exit(graph, tmp_path, end):
         assert node.wait(30) == 0
 
 
-def ports(process):
-    """The shared-memory ports that it listens on."""
-    files = (os.path.realpath(descriptor) for descriptor in Path(f"/proc/{process.pid}/fd").iterdir())
-    return {Path(file.removesuffix("_el")) for file in files if re.fullmatch(r"/dev/shm/\w+_port\d+_el", file)}
-
-
 def test_a_node_that_has_lost_its_port_holds_the_robot_reconnects_and_waits_for_a_start(graph, tmp_path):
     with driving(graph, tmp_path) as (_, node):
         instructions = graph.listen(String, "flower_vla/active_instruction", LATCHED)
         graph.publisher(String, "flower_vla/instruction").publish(String(data="go on"))
         graph.wait_for(lambda: String(data="go on") in instructions)
-        for port in (lost := ports(node)):
+        for port in (lost := listening_ports(node.pid)):
             port.unlink()
         graph.wait_for_status("has reconnected")
         assert_held(graph)
@@ -96,15 +89,15 @@ def test_a_node_that_has_lost_its_port_holds_the_robot_reconnects_and_waits_for_
         graph.wait_for(lambda: graph.heard["cmd_vel"][-1].linear.x > 0)
         assert instructions[-1].data == "go on"
         assert graph.node.count_publishers(f"{graph.namespace}/cmd_vel") == 1
-        assert ports(node)
-        assert not ports(node) & lost
+        assert listening_ports(node.pid)
+        assert not listening_ports(node.pid) & lost
 
 
 def test_the_simulator_ends_with_the_cause_when_it_has_lost_its_port(graph):
     options = ["--width", "32", "--height", "32", "--ros-args", "-r", f"__ns:={graph.namespace}"]
     with module("flower_vla_ros", "sim", *options, stderr=subprocess.PIPE, text=True) as sim:
         graph.call("sim/reset")
-        for port in ports(sim):
+        for port in listening_ports(sim.pid):
             port.unlink()
         assert "error: Fast DDS lost this process's port" in sim.communicate(timeout=60)[1]
 

@@ -50,7 +50,7 @@ class Graph:
         self.node = Node("test", namespace=self.namespace)
         self.executor = SingleThreadedExecutor()
         self.executor.add_node(self.node)
-        self.heard = defaultdict(list)
+        self.heard, self._clients = defaultdict(list), {}
         self.listen(String, "flower_vla/status", LATCHED)
 
     @property
@@ -83,11 +83,15 @@ class Graph:
 
     def call(self, service, give_up_s=math.inf):
         """The answer, or None after `give_up_s`."""
-        client = self.node.create_client(Trigger, service if "/" in service else f"flower_vla/{service}")
+        # Clients are kept, since Fast DDS can deadlock in a server whose client is destroyed just as it answers it.
+        if service not in self._clients:
+            self._clients[service] = self.node.create_client(
+                Trigger, service if "/" in service else f"flower_vla/{service}"
+            )
+        client = self._clients[service]
         self.wait_for(client.service_is_ready)
         answer, end = client.call_async(Trigger.Request()), time.monotonic() + give_up_s
         self.wait_for(lambda: answer.done() or time.monotonic() > end)
-        self.node.destroy_client(client)
         return answer.result()
 
     def start(self):
