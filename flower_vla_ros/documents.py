@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from flower_vla_ros.errors import FlowerError
 
 MAX_DOCUMENT_BYTES = 4 << 20
+_NULLS = ("", "~", "null", "Null", "NULL")
 _YAML_HINT = (
     "There or just above, use plain spaces, not tabs or no-break spaces, and quote any text that holds a colon or "
     "begins with a symbol."
@@ -32,7 +33,7 @@ class _TextLoader(yaml.BaseLoader):
     def construct_scalar(self, node: Any) -> Any:
         if node.tag.startswith("!"):
             raise yaml.MarkedYAMLError(problem=f"{node.tag} would be dropped as a tag", problem_mark=node.start_mark)
-        return None if not node.style and node.value in ("", "~", "null") else super().construct_scalar(node)
+        return None if not node.style and node.value in _NULLS else super().construct_scalar(node)
 
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -61,12 +62,15 @@ def read_bytes(path: Path) -> bytes:
 def read_yaml(path: Path) -> Any:
     """Mappings, lists, None and text. Numbers and flags stay text until `validate` converts them."""
     try:
-        return yaml.load(read_bytes(path), _TextLoader)
+        documents = [document for document in yaml.load_all(read_bytes(path), _TextLoader) if document is not None]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise FlowerError(f"{path}, line {line}: {error.problem}. {error.note or _YAML_HINT}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise FlowerError(f"{path} is not YAML text ({str(error).splitlines()[0]}). Save it as UTF-8.") from None
+    if len(documents) > 1:
+        raise FlowerError(f"{path} has {len(documents)} documents. Remove the `---` between them.")
+    return documents[0] if documents else None
 
 
 def read_json(path: Path) -> Any:
@@ -96,6 +100,8 @@ def _describe(fault: Any) -> str:
     key = ".".join(str(part) if str(part).isprintable() else repr(part) for part in fault["loc"])
     if fault["type"] == "missing":
         return f"{key} is missing, and has no default. Add it."
+    if fault["type"] == "extra_forbidden" and str(fault["loc"][-1]).isdigit():
+        return f"{key} is not a known key. If it follows a decimal comma, write a point."
     if fault["type"] == "extra_forbidden":
         return f"{key} is not a known key. Check its spelling and indentation, or remove it."
     if fault["type"] == "value_error":
@@ -104,4 +110,5 @@ def _describe(fault: Any) -> str:
     if found is None:
         return f"{key} has no value. Give it one." if key else "it is empty. Check that it is the right file."
     shown = f"a {type(found).__name__}" if isinstance(found, (dict, list)) else f"{found!r:.80}"
-    return f"{key or 'the top level'}: found {shown}. {fault['msg']}."
+    wanted = "Write a list, in square brackets" if fault["type"] == "tuple_type" else fault["msg"]
+    return f"{key or 'the top level'}: found {shown}. {wanted}."

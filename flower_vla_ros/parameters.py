@@ -85,7 +85,10 @@ def read_parameter_file(path: Path) -> dict[str, Any]:
         raise FlowerError(
             f"{path} has no section for this node. Begin it with `/**:` and, indented, `ros__parameters:`."
         )
-    values = {name: value for section in sections for name, value in section.items() if value is not None}
+    # A blank text is an empty one. Any other blank is an error, or `dry_run:` would quietly mean false.
+    texts = {name for name, field in Parameters.model_fields.items() if field.default == ""}
+    given = (item for section in sections for item in section.items())
+    values = {name: value for name, value in given if value is not None or name not in texts}
     validate(Parameters, values, path)
     return values
 

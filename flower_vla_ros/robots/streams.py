@@ -65,6 +65,14 @@ class Stream(Frozen):
     drives: Literal["base", "end_effector"] | None = None
     fields: dict[str, str | tuple[str, ...]] = Field({})
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_short_type(cls, keys: Any) -> Any:
+        """A standard type may have its full name, as `ros2 topic list -t` prints it. With `fields` it is custom."""
+        if isinstance(keys, dict) and not keys.get("fields") and keys.get("type") in STANDARD_TYPES.values():
+            return keys | {"type": keys["type"].rpartition("/")[2]}
+        return keys
+
     @model_validator(mode="after")
     def _fits_its_type(self) -> "Stream":
         if self.type not in STANDARD_TYPES and self.type.count("/") != 2:

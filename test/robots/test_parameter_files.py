@@ -26,6 +26,7 @@ def read(tmp_path, text, encoding="utf-8"):
         ("30.0", "30", "utf-8"),
         ("30.0", "3000e-2", "utf-8"),
         ("true", "Yes", "utf-8"),
+        ("true", "true\n    preset:\n    stats: NULL\n---", "utf-8"),
     ],
 )
 def test_it_reads_like_a_clean_one(tmp_path, old, new, encoding):
@@ -45,6 +46,8 @@ def test_an_instruction_is_what_was_typed(tmp_path, typed):
         (INSTRUCTION, "first: lift it", r"line \d+: .*quote any text"),
         (INSTRUCTION, "!careful lift it", "!careful would be dropped.*quote any text"),
         (INSTRUCTION, "[red, cube]", "instruction: found a list"),
+        ("dry_run: true", "dry_run:", "dry_run has no value"),
+        ("    dry_run", "---\n    dry_run", "2 documents"),
         ("autostart", "dry_run", "'dry_run' appears twice"),
         ("    dry_run", "  dry_run", "'dry_run' would be ignored"),
         ("    dry_run", "dry_run", "'dry_run' would be ignored"),

@@ -21,8 +21,9 @@ OUTPUTS = arm_data()["outputs"]
         CLEAN.replace("100.0", "0100").encode(),
         CLEAN.replace("j1: *id001", "j1: {<<: *id001, min: -2}").encode(),
         f"---\n# Größe 尺寸\n{CLEAN}\n\n".encode(),
+        CLEAN.replace("JointTrajectory", "trajectory_msgs/msg/JointTrajectory").encode(),
     ],
-    ids=["crlf", "bom", "utf-16", "integer", "exponent", "leading zero", "merge", "comment"],
+    ids=["crlf", "bom", "utf-16", "integer", "exponent", "leading zero", "merge", "comment", "full type"],
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, content):
     path = tmp_path / "my robot.yaml"
@@ -57,6 +58,8 @@ def test_a_faulty_file_is_named_with_the_cause(tmp_path, content, message):
     ("changes", "message"),
     [
         ({"comand_rate_hz": 10}, "comand_rate_hz is not a known key"),
+        ({"outputs": [OUTPUTS[0] | {"joints": "j0"}]}, "joints: found 'j0'. Write a list"),
+        ({"safety": {"blend_s": 0, "5": None}}, "decimal comma"),
         ({"version": 2}, "this release reads 1"),
         ({"joints": dict.fromkeys(JOINTS, JOINT) | {"j0": {}}}, r"joints\.j0\.unit is missing"),
         ({"grippers": {"finger": {"open": 1}}}, r"finger\.closed is missing"),
