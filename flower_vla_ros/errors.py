@@ -7,3 +7,7 @@ class FlowerError(ValueError):
 
 class NoActionError(FlowerError):
     """The model ran, but its answer to this observation is no action. Another observation may get one."""
+
+
+class DeviceError(FlowerError):
+    """The machine cannot run the model, whatever the input. It is for whoever runs the model to mend."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -180,6 +181,19 @@ def checked_array(name: str, values: ArrayLike | None, shape: tuple[int | None, 
     if not np.isfinite(array).all():
         raise FlowerError(f"{name} holds NaN or infinity. {wanted}")
     return array
+
+
+def checked_prefix(spec: PolicySpec, prefix: Any, delay_steps: object) -> tuple[Floats | None, int]:
+    """An empty prefix is none, and no delay is longer than a chunk."""
+    if not isinstance(delay_steps, Integral) or delay_steps < 0:
+        raise FlowerError(f"delay_steps is {delay_steps!r:.40}. Pass a whole number of steps, 0 or more.")
+    if prefix is None or (isinstance(prefix, (list, tuple)) and not prefix) or getattr(prefix, "size", 1) == 0:
+        prefix = None
+    elif not spec.continues_prefix:
+        raise FlowerError("This policy can't continue a prefix. Leave it out.")
+    elif len(prefix := checked_array("prefix", prefix, (None, len(spec.actions)))) > spec.chunk_length:
+        raise FlowerError(f"prefix has {len(prefix)} rows, and a chunk {spec.chunk_length}. Pass the unplayed rest.")
+    return prefix, min(int(delay_steps), spec.chunk_length)
 
 
 def checked_instruction(instruction: object) -> str:

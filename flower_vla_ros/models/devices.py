@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.errors import DeviceError, FlowerError
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 AUTOMATIC = (None, "", "auto")
@@ -46,9 +46,9 @@ def choose_dtype(name: str | torch.dtype | None, device: torch.device) -> torch.
 
 @contextmanager
 def enough_memory(advice: str) -> Iterator[None]:
-    """Turns a full GPU into a FlowerError."""
+    """Turns a full GPU into a DeviceError."""
     try:
         yield
     except torch.OutOfMemoryError as error:
         figures = ". ".join(str(error).split(". ")[:3]).rstrip(".")
-        raise FlowerError(f"{figures}. End other programs on the GPU, or {advice}.") from None
+        raise DeviceError(f"{figures}. End other programs on the GPU, or {advice}.") from None

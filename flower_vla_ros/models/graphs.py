@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.errors import DeviceError, FlowerError
 from flower_vla_ros.models.devices import enough_memory
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -55,7 +55,7 @@ def _compiling() -> Iterator[None]:
         with config.patch(recompile_limit=RECOMPILE_LIMIT, accumulated_recompile_limit=4 * RECOMPILE_LIMIT):
             yield
     except exc.TorchDynamoException as error:
-        raise FlowerError(
+        raise DeviceError(
             f"Compiling the model failed: {error!s:.500}\nTriton needs a C compiler and Python's headers. "
             "Install those, or run slower with compile=False or the environment variable TORCHDYNAMO_DISABLE=1."
         ) from error

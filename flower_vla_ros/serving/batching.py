@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.errors import DeviceError, FlowerError
 from flower_vla_ros.policy import ActionChunk, Floats, Policy
 from flower_vla_ros.serving.access import RefusedError
 from flower_vla_ros.serving.metrics import Metrics
@@ -36,12 +36,10 @@ def predict_all(policy: Policy, queries: Sequence[Query]) -> list[ActionChunk]:
 
 def _refusal(error: Exception, batch_size: int) -> RefusedError:
     """A new error, since the traceback of this one holds the whole batch."""
-    # A policy rewords torch's RuntimeErrors, such as a full GPU, for whoever runs it. They are no client's fault.
-    cause = error.__context__ if isinstance(error.__context__, RuntimeError) else error
-    if isinstance(cause, FlowerError):
+    if isinstance(error, FlowerError) and not isinstance(error, DeviceError):
         return RefusedError(400, str(error))
     _log.error("Inference failed on a batch of %d.", batch_size, exc_info=error)
-    return RefusedError(500, f"Inference failed with {type(cause).__name__}. See the server's log.")
+    return RefusedError(500, f"Inference failed with {type(error).__name__}. See the server's log.")
 
 
 class Batcher:

@@ -74,7 +74,7 @@ def powers_of_two(limit: int) -> tuple[int, ...]:
 def _plain_resize(policy: Policy) -> Filter | None:
     """The filter that frames may go through beforehand without changing what the network sees, if there is one."""
     # A FLOWER checkpoint that does not state its image size takes it from the frames.
-    if not getattr(policy, "_image_size_known", True):
+    if not getattr(policy, "image_size_known", True):
         return None
     side = policy.spec.image_size
     frame = np.random.default_rng(0).integers(0, 256, (side * 2 + 1, side * 3 + 1, 3), np.uint8)

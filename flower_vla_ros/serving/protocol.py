@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass
-from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,7 +10,15 @@ from pydantic import ConfigDict
 from flower_vla_ros.documents import Frozen, read_bytes
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.resampling import Filter, stretch
-from flower_vla_ros.policy import Floats, Observation, PolicySpec, checked_array, checked_frames, checked_instruction
+from flower_vla_ros.policy import (
+    Floats,
+    Observation,
+    PolicySpec,
+    checked_array,
+    checked_frames,
+    checked_instruction,
+    checked_prefix,
+)
 
 TOKEN_VARIABLE = "FLOWER_VLA_TOKEN"
 VERSION_KEY = "flower_vla_protocol"
@@ -66,16 +73,9 @@ def checked_query(
         if spec.noise_shape is None:
             raise FlowerError("This policy samples nothing, so it takes no noise. Leave it out.")
         noise = checked_array("noise", noise, spec.noise_shape)
-    if prefix is None or (isinstance(prefix, (list, tuple)) and not prefix) or getattr(prefix, "size", 1) == 0:
-        prefix = None
-    elif not spec.continues_prefix:
-        raise FlowerError("This policy can't continue a prefix. Leave it out.")
-    elif len(prefix := checked_array("prefix", prefix, (None, len(spec.actions)))) > spec.chunk_length:
-        raise FlowerError(f"prefix has {len(prefix)} rows, and a chunk {spec.chunk_length}. Pass the unplayed rest.")
-    if not isinstance(delay_steps, Integral) or delay_steps < 0:
-        raise FlowerError(f"delay_steps is {delay_steps!r:.40}. Pass a whole number of steps, 0 or more.")
+    prefix, delay_steps = checked_prefix(spec, prefix, delay_steps)
     instruction = checked_instruction(observation.instruction)
-    return Query(Observation(images, instruction, state), noise, prefix, min(int(delay_steps), spec.chunk_length))
+    return Query(Observation(images, instruction, state), noise, prefix, delay_steps)
 
 
 def read_token(path: Path | None) -> str | None:

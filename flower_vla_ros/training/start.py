@@ -8,13 +8,15 @@ from tokenizers import Tokenizer, models
 from torch import Tensor
 
 from flower_vla_ros.documents import read_json
-from flower_vla_ros.models.flower.checkpoint import MANIFEST, Entry
+from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.models.flower.checkpoint import Entry
 from flower_vla_ros.models.flower.config import EncoderConfig, FlowerConfig, TowerConfig, small_config
-from flower_vla_ros.models.flower.load import open_checkpoint
+from flower_vla_ros.models.flower.load import open_own
 from flower_vla_ros.models.flower.network import FlowerNetwork
 from flower_vla_ros.models.flower.options import Options
 from flower_vla_ros.models.flower.published import USUAL_IMAGE_SIZE, open_florence, open_published
 from flower_vla_ros.models.flower.text import SPECIAL_TOKENS, word_tokenizer
+from flower_vla_ros.models.openvla.files import is_openvla
 from flower_vla_ros.models.sources import locate
 from flower_vla_ros.models.weights import Stored, Weights
 from flower_vla_ros.policy import ACTION_SPACES, PolicySpec
@@ -74,16 +76,17 @@ def open_start(settings: Settings) -> Start:
     if settings.start is None:
         assert settings.size
         return _from_scratch(settings.size)
-    source = locate(settings.start)
-    if (source.folder / MANIFEST).is_file():
-        own = open_checkpoint(settings.start, settings.preset)
+    source, options = locate(settings.start), Options(preset=settings.preset)
+    if is_openvla(source):
+        raise FlowerError(f"--from is {settings.start}, an OpenVLA model. Only FLOWER can be fine-tuned here.")
+    if own := open_own(source, options):
         image_size = next(iter(own.entries.values())).spec.image_size
         return Start(own.config, own.tokenizer, image_size, own.weights, own.entries)
     description = read_json(path) if (path := source.folder / "config.json").is_file() else None
     if isinstance(description, dict) and description.get("model_type") == "florence2":
         config, tokenizer, weights = open_florence(settings.start)
         return Start(config, tokenizer, USUAL_IMAGE_SIZE, weights)
-    model = open_published(source, Options(preset=settings.preset))
+    model = open_published(source, options)
     checkpoint = model.checkpoint
     return Start(
         checkpoint.config, checkpoint.tokenizer, model.stated_image_size or USUAL_IMAGE_SIZE, checkpoint.weights

@@ -18,13 +18,13 @@ import torch
 import yaml
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.torch import load_file, save_file
+from support.checkpoints import open_checkpoint
 from support.reference_cases import LAYOUTS, SHARED, TWIN, Case, write_published, write_weights
 
 from flower_vla_ros import FlowerError, Observation, load_policy
 from flower_vla_ros.models.flower import presets
 from flower_vla_ros.models.flower.entries import PERCENTILES, published_entry
 from flower_vla_ros.models.flower.generated import write_generated_checkpoint
-from flower_vla_ros.models.flower.load import open_checkpoint
 from flower_vla_ros.models.flower.options import Options
 from flower_vla_ros.models.flower.published import open_florence, open_published
 from flower_vla_ros.models.flower.run_config import read_run_config

@@ -180,7 +180,7 @@ def test_a_full_gpu_is_the_servers_fault_and_its_log_has_the_fix(echo, caplog):
     with serving(echo) as url:
         echo.script = lambda _: GraphRunner(allocate, torch.device("cpu"))({"x": np.ones(1)})
         status, text = fetch(url, "/act", act_body())
-    assert (status, "OutOfMemoryError" in text) == (500, True)
+    assert (status, "DeviceError" in text) == (500, True)
     assert "--max-batch" in caplog.text
 
 

@@ -5,8 +5,12 @@ from pathlib import Path
 from flower_vla_ros.models.flower.checkpoint import Entry, save_checkpoint
 from flower_vla_ros.models.flower.config import EncoderConfig, TowerConfig, small_config
 from flower_vla_ros.models.flower.generated import generated_tensors
+from flower_vla_ros.models.flower.load import open_own
 from flower_vla_ros.models.flower.network import FlowerNetwork
+from flower_vla_ros.models.flower.options import Options
+from flower_vla_ros.models.flower.published import open_published
 from flower_vla_ros.models.flower.text import byte_tokenizer
+from flower_vla_ros.models.sources import locate
 from flower_vla_ros.models.statistics import Statistics
 from flower_vla_ros.models.weights import shapes_of
 from flower_vla_ros.policy import ACTION_SPACES, Dimension, PolicySpec
@@ -69,3 +73,8 @@ def write_tiny_checkpoint(folder, *specs, action_range=None, seed=0, tokenizer=N
     entries = {f"{spec.robot or 'robot'}/{spec.action_space}": _entry(spec, action_range) for spec in specs}
     save_checkpoint(Path(folder), sizes, generated_network(sizes, seed).state_dict(), tokenizer, entries)
     return Path(folder)
+
+
+def open_checkpoint(name):
+    source = locate(name)
+    return open_own(source, Options()) or open_published(source, Options()).checkpoint

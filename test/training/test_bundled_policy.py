@@ -5,10 +5,10 @@ import shlex
 from pathlib import Path
 
 import pytest
+from support.checkpoints import open_checkpoint
 from typer.testing import CliRunner
 
 from flower_vla_ros.cli import build_app
-from flower_vla_ros.models.flower.load import open_checkpoint
 from flower_vla_ros.models.sources import DEMO
 from flower_vla_ros.sim.evaluation import evaluate
 from flower_vla_ros.sim.scenes import TASKS

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support.checkpoints import write_tiny_checkpoint
+from support.checkpoints import open_checkpoint, write_tiny_checkpoint
 from support.recordings import new_bag, picture, wave, write_bag
 from support.reference_cases import Case, write_published
 from support.robots import arm, mobile, spec_for
@@ -15,7 +15,6 @@ from support.training import finetune, run, save_profile
 
 from flower_vla_ros import Observation, load_policy
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.models.flower.load import open_checkpoint
 from flower_vla_ros.models.flower.text import byte_tokenizer, prompt_template
 from flower_vla_ros.robots.mapping import ActionMap
 from flower_vla_ros.training.cache import TableBuilder

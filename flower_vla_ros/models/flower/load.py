@@ -1,6 +1,5 @@
 """Turns a checkpoint and the user's options into a running FLOWER policy."""
 
-import os
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +15,7 @@ from flower_vla_ros.models.flower.fast import accelerate
 from flower_vla_ros.models.flower.options import Options
 from flower_vla_ros.models.flower.policy import FlowerPolicy
 from flower_vla_ros.models.flower.published import open_published
-from flower_vla_ros.models.sources import DEMO, Source, locate
+from flower_vla_ros.models.sources import DEMO, Source
 from flower_vla_ros.models.weights import Stored, is_small
 
 
@@ -57,19 +56,16 @@ def _adjusted_checkpoint(checkpoint: Checkpoint, options: Options) -> Checkpoint
     return replace(checkpoint, config=checkpoint.config.model_copy(update=changes), weights=weights)
 
 
-def _open_own(source: Source) -> Checkpoint | None:
+def open_own(source: Source, options: Options) -> Checkpoint | None:
+    """None if it is not in this project's format."""
     if not (source.folder / MANIFEST).is_file() or (
         source.path.is_file() and source.path.name not in (MANIFEST, WEIGHTS)
     ):
         return None
+    if needless := options.given("preset", "variant"):
+        raise FlowerError(f"{source.path} describes itself, so {needless} can't apply to it. Omit that.")
     source.fetch(WEIGHTS)
     return read_checkpoint(source.folder)
-
-
-def open_checkpoint(name: str | os.PathLike[str], preset: str | None = None) -> Checkpoint:
-    """Any FLOWER checkpoint, as a start for training. One in the authors' layouts has no entries."""
-    source = locate(name)
-    return _open_own(source) or open_published(source, Options(preset=preset)).checkpoint
 
 
 @enough_memory(LOADING_ADVICE)
@@ -79,9 +75,7 @@ def load_flower(source: Source, device: str | None, dtype: str | None, settings:
     options = validate(Options, settings, "load_policy")
     place = choose_device(device)
     precision = choose_dtype(dtype, place)
-    if checkpoint := _open_own(source):
-        if needless := options.given("preset", "variant"):
-            raise FlowerError(f"{checkpoint.path} describes itself, so {needless} can't apply to it. Omit that.")
+    if checkpoint := open_own(source, options):
         entry, size_known = choose_entry(checkpoint, options), True
     else:
         model = open_published(source, options)

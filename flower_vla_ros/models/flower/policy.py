@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -29,6 +28,7 @@ from flower_vla_ros.policy import (
     batch_rows,
     checked_array,
     checked_frames,
+    checked_prefix,
 )
 
 PUBLISHED_IMAGE_SIZES = (112, 224)
@@ -77,7 +77,7 @@ class FlowerPolicy(Policy):
         image_size_known: bool = True,
     ) -> None:
         self.network, self.tokenizer, self.entry = network, tokenizer, entry
-        self._truncate, self._image_size_known = truncate, image_size_known
+        self._truncate, self.image_size_known = truncate, image_size_known
         self._shape = (entry.spec.chunk_length, network.config.action_dim)
         self._spec = entry.spec.model_copy(update={"noise_shape": self._shape, "continues_prefix": True})
         self.program = ChunkProgram(network, entry)
@@ -126,7 +126,7 @@ class FlowerPolicy(Policy):
 
     def _image_size(self, shapes: Sequence[tuple[int, ...]]) -> int:
         size = self.spec.image_size
-        if not self._image_size_known:
+        if not self.image_size_known:
             sides = {side for shape in shapes for side in shape[1:3]}
             if len(sides) == 1 and sides.issubset(PUBLISHED_IMAGE_SIZES):
                 (size,) = sides
@@ -158,13 +158,9 @@ class FlowerPolicy(Policy):
         steps, action_dim = self._shape
         if noise is None:
             noise = np.random.default_rng().standard_normal(self._shape, np.float32)
-        if not isinstance(delay_steps, Integral) or delay_steps < 0:
-            raise FlowerError(f"delay_steps is {delay_steps!r}. Pass a whole number of steps, 0 or more.")
+        rest, delay_steps = checked_prefix(self.spec, prefix, delay_steps)
         target, weights = np.zeros((2, steps, action_dim), np.float32)
-        if prefix is not None and not (isinstance(prefix, Sequence) and len(prefix) == 0):
-            rest = checked_array("prefix", prefix, (None, len(self.spec.actions)))
-            if len(rest) > steps:
-                raise FlowerError(f"prefix has {len(rest)} rows, and a chunk {steps}. Pass only the unplayed rest.")
+        if rest is not None:
             target[: len(rest)] = self.entry.model_actions(rest - origin, action_dim).clip(-1, 1)
             weights[:, self.entry.columns] = prefix_weights(steps, len(rest), delay_steps)[:, None]
         return {"noise": checked_array("noise", noise, self._shape), "prefix": target, "prefix_weights": weights}
