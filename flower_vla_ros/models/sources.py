@@ -58,6 +58,11 @@ def locate(checkpoint: str | os.PathLike[str]) -> Source:
     name = os.fspath(checkpoint)
     if not name:
         raise FlowerError("checkpoint is empty. Pass a folder, a file, a hub id such as owner/name, or demo.")
+    if "://" in name:
+        raise FlowerError(
+            f"The checkpoint is the address {name.partition('://')[0]}://..., which has no files to load. Write a hub "
+            "model as owner/name. A server, where one can be used, is ws://host:port or wss://host:port."
+        )
     path = DEMO if checkpoint == "demo" else Path(name).expanduser().absolute()
     if path.exists():
         return Source(path)

@@ -51,7 +51,10 @@ class ActionMap:
                 f"{list(profile.cameras)}. Add cameras.{missing[0]}."
             )
         if spec.rate_hz is None:
-            raise FlowerError("The checkpoint's rate is unknown, so it can't drive a robot. Load it with a preset.")
+            raise FlowerError(
+                "The checkpoint's rate is unknown, so it can't drive a robot. Load it with a preset, or with a "
+                "statistics file that has rate_hz."
+            )
         self.step_ns = round(1e9 / spec.rate_hz)
 
         targets = [(index, self._channel(dimension)) for index, dimension in enumerate(spec.actions)]

@@ -81,7 +81,8 @@ def _sensors(node: Node, controller: Controller, inputs: InputTopics, rates: lis
         message = sensor.last
         if message is None:
             offered = [name for name, kinds in node.get_topic_names_and_types() if sensor.type_name in kinds]
-            others = [name for name in offered if node.count_publishers(name)]
+            own = f"{node.get_fully_qualified_name()}/"
+            others = [name for name in offered if node.count_publishers(name) and not name.startswith(own)]
             silent = f"Start its driver, or correct the profile. Published topics of this type: {others}."
             yield Finding(sensor.topic, "no messages", sensor.mismatch() or silent)
             continue

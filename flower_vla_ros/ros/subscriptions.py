@@ -6,6 +6,7 @@ from typing import Any
 
 from rclpy.node import Node
 from rclpy.qos import DurabilityPolicy, QoSProfile, ReliabilityPolicy
+from rclpy.subscription import SubscriptionEventCallbacks  # Its own module was renamed after Humble.
 
 from flower_vla_ros.errors import FlowerError
 
@@ -78,7 +79,11 @@ class MatchedSubscription:
                 reliability=ReliabilityPolicy.RELIABLE if reliable else ReliabilityPolicy.BEST_EFFORT,
                 durability=DurabilityPolicy.TRANSIENT_LOCAL if kept else DurabilityPolicy.VOLATILE,
             )
-            subscription = self._node.create_subscription(self._type, self.topic, self._receive, qos)
+            # rclpy would warn of each publisher that does not fit this one, although another will hear it.
+            quiet = SubscriptionEventCallbacks(use_default_callbacks=False)
+            subscription = self._node.create_subscription(
+                self._type, self.topic, self._receive, qos, event_callbacks=quiet
+            )
             self._subscriptions[reliable, kept] = subscription
 
     def mismatch(self) -> str | None:

@@ -130,7 +130,10 @@ class Bag:
         if mirror := self._topics.find("~/commands", _JOINT_STATE):
             return {mirror: read_mirror}
         outputs = [output for output in self._profile.outputs if output.type not in GOAL_TYPES]
-        return {name: output.read for output in outputs if (name := self._topics.find(output.topic, output.ros_type))}
+        readers = {name: one.read for one in outputs if (name := self._topics.find(one.topic, one.ros_type))}
+        if not readers:
+            self._topics.require(f"or on the outputs {[one.topic for one in outputs]}", "~/commands", _JOINT_STATE)
+        return readers
 
     def _command_time(self, message: Any, received_ns: int) -> int:
         stamp = stamp_ns(message) if self._profile.stamps == "header" else 0

@@ -39,6 +39,7 @@ def test_help_lists_every_command_and_imports_nothing_heavy():
     [
         (["robot:=ur5"], "ur5e"),
         (["--robot", "so101", "--checkpoint", "./missing"], "missing does not exist"),
+        (["--robot", "so101", "--checkpoint", "http://127.0.0.1:8421"], "ws://host:port"),
         (["params_file:=missing.yaml"], "Cannot read missing.yaml"),
         (["--robot", "so101", "--sim", "mujoco"], "not so101"),
     ],
@@ -48,6 +49,18 @@ def test_a_wrong_setting_ends_with_its_cause_and_no_traceback(arguments, cause):
     assert result.returncode == 1
     assert result.stderr.startswith("error: ")
     assert cause in result.stderr
+
+
+def test_check_takes_the_nodes_parameters_and_suggests_no_topic_of_its_own(tmp_path):
+    (path := tmp_path / "policy.yaml").write_text("/**:\n  ros__parameters: {robot: sim_arm, checkpoint: demo}")
+    result = flower_vla("check", f"params_file:={path}", "--seconds=0.1", "--json", "--ros-args", "-r", "__ns:=/nobody")
+    findings = {finding["subject"]: finding["fault"] for finding in json.loads(result.stdout)["findings"]}
+    assert "_check" not in findings["/nobody/joint_states"]
+
+
+def test_a_command_that_has_no_use_for_ros_arguments_refuses_them():
+    result = flower_vla("eval", "--ros-args", "-p", "seed:=1")
+    assert (result.returncode, "--ros-args" in result.stderr) == (2, True)
 
 
 def test_the_demo_lifts_a_cube_and_draws_it(tmp_path):

@@ -224,7 +224,7 @@ def _without_wrist(bag):
     ("record", "complaint"),
     [
         (lambda bag: bag.demonstrate("eef_delta"), "Choose the action space"),
-        (lambda bag: bag.demonstrate("joint_single", send=lambda *_: None), "no commands"),
+        (lambda bag: bag.demonstrate("joint_single", send=lambda *_: None), r"outputs \[.arm/joint_traj.*only on"),
         (lambda bag: bag.demonstrate("", script=lambda _: wave(ARM, "joint_single", 0)), "idle"),
         (lambda bag: (bag.demonstrate("joint_single"), bag.say("instruction", 0, "")), "give --instruction"),
         (lambda bag: (bag.demonstrate("joint_single"), bag.say("episode", 1, "bad")), "marker 'bad'"),
