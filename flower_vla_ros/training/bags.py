@@ -1,7 +1,7 @@
 """Reads a rosbag2 through a robot profile: first its commands and markers, then its sensors."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import pairwise
@@ -126,7 +126,7 @@ class Bag:
                 # An MCAP reader skips what it doesn't recognise.
                 raise ValueError(f"{missing} of the messages that it lists are not there")
 
-    def _command_readers(self) -> dict[str, Callable[[Any], Values]]:
+    def _command_readers(self) -> Mapping[str, Callable[[Any], Values]]:
         if mirror := self._topics.find("~/commands", _JOINT_STATE):
             return {mirror: read_mirror}
         outputs = [output for output in self._profile.outputs if output.type not in GOAL_TYPES]
