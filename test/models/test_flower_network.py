@@ -6,10 +6,12 @@ import pytest
 import torch
 from support.checkpoints import generated_network, tiny_config
 from torch.testing import assert_close
+from transformers.models.florence2 import modeling_florence2 as florence
 
 from flower_vla_ros.models.flower.config import NO_DROPOUT, Dropouts, small_config
 from flower_vla_ros.models.flower.flow import Conditions
 from flower_vla_ros.models.flower.network import FlowerNetwork, sample_times
+from flower_vla_ros.models.flower.vlm import WindowAttention
 
 
 @pytest.fixture
@@ -98,3 +100,15 @@ def test_the_small_size_has_about_a_million_parameters():
     config = small_config(40)
     assert config.tower.grid_side(64) == 4
     assert 0.9e6 < sum(parameter.numel() for parameter in FlowerNetwork(config).parameters()) < 1.3e6
+
+
+@pytest.mark.parametrize("grid", [(4, 4), (7, 7), (12, 12), (14, 14), (13, 15), (24, 12), (28, 28)])
+def test_window_attention_and_its_gradients_equal_those_of_transformers(grid):
+    config = florence.Florence2VisionConfig(embed_dim=[16], num_heads=[2], window_size=12, attn_implementation="eager")
+    ours, native = WindowAttention(config, 0).double(), florence.Florence2VisionWindowAttention(config, 0).double()
+    native.load_state_dict(ours.state_dict())
+    cells, results = torch.randn(2, *grid, 16).double(), []
+    for attention in (ours, native):
+        mixed = attention(cells)
+        results.append((mixed, torch.autograd.grad(mixed.square().sum(), list(attention.parameters()))))
+    assert_close(*results, rtol=1e-5, atol=1e-6)

@@ -19,6 +19,8 @@ CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
 POSITION_OFFSET = 2
 """BART never uses the first two rows of its position table."""
+_MASK_ALIGNMENT = 8
+"""CUDA's attention kernels take a mask whose rows are a multiple of this without copying it."""
 
 
 @dataclass(frozen=True)
@@ -56,20 +58,39 @@ class WindowAttention(florence.Florence2VisionWindowAttention):
     """
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        batch, height, width, channels = hidden_states.shape
-        side = self.window_size
-        rows, columns = -(-height // side), -(-width // side)
+        _, height, width, _ = hidden_states.shape
+        rows, columns = -(-height // self.window_size), -(-width // self.window_size)
         qkv = self.qkv(hidden_states)
+        mostly_padding = (height * width) ** 2 < rows * columns * self.window_size**4
+        return self.proj((self._all_at_once if mostly_padding else self._by_window)(qkv, rows, columns))
+
+    def _by_window(self, qkv: Tensor, rows: int, columns: int) -> Tensor:
+        (batch, height, width, _), side = qkv.shape, self.window_size
         if height % side or width % side:
             padded = self.qkv.bias.to(qkv.dtype).repeat(batch, rows * side, columns * side, 1)
             padded[:, :height, :width] = qkv
             qkv = padded
         windows = qkv.view(batch, rows, side, columns, side, -1).transpose(2, 3)
-        query, key, value = windows.reshape(-1, side * side, 3, self.num_heads, channels // self.num_heads).unbind(2)
-        mixed = F.scaled_dot_product_attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
-        grid = mixed.transpose(1, 2).reshape(batch, rows, columns, side, side, channels).transpose(2, 3)
-        cells = grid.reshape(batch, rows * side, columns * side, channels)[:, :height, :width]
-        return self.proj(cells.reshape(batch, height * width, channels))
+        mixed = self._attend(windows.reshape(batch * rows * columns, side * side, -1), side * side)
+        grid = mixed.reshape(batch, rows, columns, side, side, -1).transpose(2, 3)
+        return grid.reshape(batch, rows * side, columns * side, -1)[:, :height, :width].flatten(1, 2)
+
+    def _all_at_once(self, qkv: Tensor, _: int, columns: int) -> Tensor:
+        """Masks each cell from other windows. Padding cells are all alike, so a few weighted ones stand for them."""
+        (batch, height, width, _), side = qkv.shape, self.window_size
+        cells = torch.arange(height * width, device=qkv.device)
+        window = cells // width // side * columns + cells % width // side
+        together = (window[:, None] == window).float()
+        spare = _MASK_ALIGNMENT - len(cells) % _MASK_ALIGNMENT
+        padding = (side * side - together.sum(1, keepdim=True)) / spare
+        mask = torch.cat([together, padding.expand(-1, spare)], 1).log().to(qkv.dtype)
+        tokens = torch.cat([qkv.flatten(1, 2), self.qkv.bias.to(qkv.dtype).expand(batch, spare, -1)], 1)
+        return self._attend(tokens, len(cells), mask).flatten(2)
+
+    def _attend(self, qkv: Tensor, queries: int, mask: Tensor | None = None) -> Tensor:
+        """[N, keys, 3C] to [N, queries, heads, C / heads]."""
+        query, key, value = qkv.unflatten(-1, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4).unbind(0)
+        return F.scaled_dot_product_attention(query[:, :, :queries], key, value, mask).transpose(1, 2)
 
 
 def _native_config(config: FlowerConfig) -> Any:
