@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flower_vla_ros.models.resampling import filter_weights, lanczos
+from flower_vla_ros.models.resampling import filter_weights, lanczos, stretch
 
 
 def lanczos_weights(inputs: int, outputs: int, device: torch.device) -> Tensor:
@@ -24,6 +24,9 @@ def resize(frames: Tensor, size: int, method: Literal["bilinear", "bicubic", "la
     *leading, height, width, _ = frames.shape
     if height == width == size:
         return frames
+    if method == "lanczos" and frames.is_cpu:
+        # The products below are mostly of zeros, which only a GPU can afford.
+        return torch.from_numpy(stretch(frames.numpy(), size, method))
     planes = frames.reshape(-1, height, width, 3).permute(0, 3, 1, 2)
     planes = planes.to(torch.float32, memory_format=torch.contiguous_format)
     if method == "lanczos":

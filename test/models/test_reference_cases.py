@@ -16,7 +16,7 @@ from support.reference_cases import DATA, MANIFESTS, Case, write_published
 
 from flower_vla_ros import FlowerError, load_policy
 from flower_vla_ros.models.flower import presets
-from flower_vla_ros.models.flower.flow import Conditions
+from flower_vla_ros.models.flower.flow import Conditions, FlowTransformer
 from flower_vla_ros.models.flower.network import sample_times
 from flower_vla_ros.models.flower.published import TOKENIZER_REPO
 from flower_vla_ros.models.flower.text import fill_prompt, read_tokenizer, tokenize
@@ -55,7 +55,10 @@ def loaded(request, tmp_path_factory):
         assert zlib.crc32(tensors[key].numpy().tobytes()) == checksum
     write_published(folder, case, tensors=tensors, tokenizer=downloaded_tokenizer())
     del tensors
-    yield case, folder, load_policy(folder, **case.options())
+    # The recorded stages include those that the fast path computes once, and then has no weights for.
+    with patch.object(FlowTransformer, "drop_signal_layers"):
+        policy = load_policy(folder, **case.options())
+    yield case, folder, policy
     shutil.rmtree(folder)
 
 
@@ -152,7 +155,10 @@ def test_uniform_times_are_spread_as_the_authors_spread_them(monkeypatch):
 
 
 @pytest.mark.parametrize("pair", json.loads((DATA / "preprocess.json").read_text()), ids=lambda pair: pair["key"])
-def test_images_are_prepared_as_the_authors_prepare_them(pair):
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_images_are_prepared_as_the_authors_prepare_them(pair, as_on_a_gpu, request):
+    if as_on_a_gpu:
+        request.getfixturevalue("stand_in_cuda")
     image = torch.from_numpy(seeded_weights.image(pair["image"], pair["height"], pair["width"]))
     with np.load(DATA / "preprocess.npz") as arrays:
         expected, normalised = arrays[f"{pair['key']}_resized"], arrays[f"{pair['key']}_normalized"]

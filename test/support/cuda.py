@@ -46,6 +46,7 @@ def stand_in_for_cuda(monkeypatch):
     for name, part in (parts | dict.fromkeys(("device", "stream", "synchronize"), contextlib.nullcontext)).items():
         monkeypatch.setattr(torch.cuda, name, part)
     monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda _: False))
     monkeypatch.setattr(RecordedGraph, "captures", 0)
 
 

@@ -113,6 +113,11 @@ class FlowTransformer(Stack):
         own = torch.stack([block.get_submodule("adaln")(active) for block in self.blocks])
         return (own + shared).permute(2, 0, 1, 3).contiguous()
 
+    def drop_signal_layers(self) -> None:
+        """From then on, `prepare` must be given its signals."""
+        for owner in (self, *self.blocks):
+            del owner.adaln
+
     def prepare(
         self, times: Tensor, encoded: Encoded, conditions: Conditions, signals: Tensor | None = None
     ) -> list[Step]:

@@ -1,5 +1,6 @@
 """Turns a checkpoint and the user's options into a running FLOWER policy."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from flower_vla_ros.models.flower.fast import accelerate
 from flower_vla_ros.models.flower.options import Options
 from flower_vla_ros.models.flower.policy import FlowerPolicy
 from flower_vla_ros.models.flower.published import open_published
+from flower_vla_ros.models.heap import weights_apart
 from flower_vla_ros.models.sources import DEMO, Source
 from flower_vla_ros.models.weights import Stored, is_small
 
@@ -84,10 +86,13 @@ def load_flower(source: Source, device: str | None, dtype: str | None, settings:
     checkpoint, entry = _adjusted_checkpoint(checkpoint, options), _adjusted_entry(entry, options)
     check_entry(checkpoint.config, entry)
     small = is_small(checkpoint.weights)
-    network = checkpoint.network(place, torch.float32 if small and dtype in AUTOMATIC else precision).requires_grad_(
-        False
-    )
-    policy = FlowerPolicy(network, checkpoint.tokenizer, entry, truncate=options.truncate, image_size_known=size_known)
-    if options.fast:
-        accelerate(policy, large=not small, compiled=options.compile)
+    if small and dtype in AUTOMATIC:
+        precision = torch.float32
+    with weights_apart() if place.type == "cpu" and not small else nullcontext():
+        network = checkpoint.network(place, precision).requires_grad_(False)
+        policy = FlowerPolicy(
+            network, checkpoint.tokenizer, entry, truncate=options.truncate, image_size_known=size_known
+        )
+        if options.fast:
+            accelerate(policy, large=not small, compiled=options.compile)
     return policy

@@ -50,10 +50,12 @@ class ChunkProgram:
         self.signals: Tensor | None = None
 
     def hoist(self) -> None:
-        """Computes once what no observation changes."""
+        """Computes once what no observation changes, and frees the weights that did."""
         if not self.state_width:
             with torch.inference_mode():
                 self.signals = self.network.constant_signals(self.conditions)
+        if self.signals is not None:
+            self.network.flow.drop_signal_layers()
 
     def __call__(self, inputs: dict[str, Tensor], image_size: int) -> Tensor:
         frames = torch.cat([resize(inputs[view], image_size, self.network.config.resize) for view in self.views], 1)
