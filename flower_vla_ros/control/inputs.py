@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -102,10 +103,11 @@ class Snapshot:
     """T for each camera role, oldest first."""
     state: Floats | None
 
-    def observation(self, instruction: str) -> Observation:
-        images = {}
+    def observation(self, instruction: str, decoders: Executor | None = None) -> Observation:
+        distinct = {frame for frames in self.frames.values() for frame in frames}
+        decoded = (decoders.map if decoders else map)(lambda frame: frame(), distinct)
+        pixels, images = dict(zip(distinct, decoded, strict=True)), {}
         for role, frames in self.frames.items():
-            pixels = {frame: frame() for frame in set(frames)}
             stack = [pixels[frame] for frame in frames]
             images[role] = stack[0][None] if len(stack) == 1 else np.stack(stack)
         return Observation(images, instruction, self.state)

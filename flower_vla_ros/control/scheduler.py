@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Literal
 
@@ -43,8 +44,8 @@ class Request:
     at_rest: bool
     """No plan was moving the robot, so none of the answer's rows will have been played on arrival."""
 
-    def run(self, policy: Policy) -> ActionChunk:
-        observation = self.snapshot.observation(self.instruction)
+    def run(self, policy: Policy, decoders: Executor | None = None) -> ActionChunk:
+        observation = self.snapshot.observation(self.instruction, decoders)
         return policy.predict(observation, noise=self.noise, prefix=self.prefix, delay_steps=self.delay_steps)
 
 

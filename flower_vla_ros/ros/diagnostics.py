@@ -10,6 +10,7 @@ from rclpy.node import Node
 from flower_vla_ros.control.controller import Controller
 from flower_vla_ros.robots.streams import stamp_ns
 from flower_vla_ros.ros.inputs import now
+from flower_vla_ros.ros.runtime import report_publisher
 from flower_vla_ros.ros.subscriptions import MatchedSubscription
 
 _WINDOW = 1000
@@ -18,7 +19,7 @@ _WINDOW = 1000
 class Diagnostics:
     def __init__(self, node: Node, controller: Controller, sensors: list[MatchedSubscription]) -> None:
         self._node, self._controller, self._sensors = node, controller, sensors
-        self._publisher = node.create_publisher(DiagnosticArray, "/diagnostics", 1)
+        self._publisher = report_publisher(node, DiagnosticArray, "/diagnostics", 1)
         self._timings: dict[str, deque[float]] = {
             name: deque(maxlen=_WINDOW) for name in ("inference", "camera stamp to plan", "command period error")
         }

@@ -14,14 +14,15 @@ from flower_vla_ros.control.preview import planned_path
 from flower_vla_ros.control.scheduler import Request
 from flower_vla_ros.policy import ActionChunk, Policy
 from flower_vla_ros.robots.streams import POSE
+from flower_vla_ros.ros.runtime import report_publisher
 
 
 class Displays:
     def __init__(self, node: Node, policy: Policy, controller: Controller) -> None:
         self._policy, self._controller = policy, controller
-        self._chunk = node.create_publisher(JointTrajectory, "~/action_chunk", 10)
-        self._path = node.create_publisher(PoseArray, "~/planned_path", 1)
-        self._views = {role: node.create_publisher(Image, f"~/model_input/{role}", 1) for role in policy.spec.cameras}
+        self._chunk = report_publisher(node, JointTrajectory, "~/action_chunk", 10)
+        self._path = report_publisher(node, PoseArray, "~/planned_path", 1)
+        self._views = {role: report_publisher(node, Image, f"~/model_input/{role}", 1) for role in policy.spec.cameras}
 
     def show_chunk(self, chunk: ActionChunk, stamp_ns: int) -> None:
         if self._chunk.get_subscription_count() and (mapping := self._controller.mapping):

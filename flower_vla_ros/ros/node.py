@@ -23,7 +23,7 @@ from flower_vla_ros.ros.diagnostics import Diagnostics
 from flower_vla_ros.ros.displays import Displays
 from flower_vla_ros.ros.inputs import InputTopics, now
 from flower_vla_ros.ros.outputs import CommandOutputs
-from flower_vla_ros.ros.runtime import LATCHED, STEADY
+from flower_vla_ros.ros.runtime import LATCHED, STEADY, report_publisher
 from flower_vla_ros.ros.worker import Answer, Worker
 
 _WATCH_PERIOD_S = 0.05
@@ -68,7 +68,7 @@ class PolicyNode:
                 descriptor = ParameterDescriptor(description=field.description, read_only=True)
                 node.declare_parameter(name, getattr(parameters, name), descriptor, ignore_override=True)
         self._texts = {
-            name: node.create_publisher(String, f"~/{name}", LATCHED)
+            name: report_publisher(node, String, f"~/{name}", LATCHED)
             for name in ("status", "authority", "active_instruction")
         }
         self._said: dict[str, str] = {}
@@ -88,7 +88,8 @@ class PolicyNode:
         self.worker: Worker | None = None
         if policy:
             self._displays = Displays(node, policy, controller)
-            self.worker = Worker(node, policy, self._on_answer, self._displays.show_inputs)
+            compressed = any(profile.cameras[role].is_compressed for role in policy.spec.cameras)
+            self.worker = Worker(node, policy, self._on_answer, self._displays.show_inputs, compressed=compressed)
 
         services = {
             "start": controller.start,

@@ -17,6 +17,7 @@ from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.robots.profile import CARTESIAN, Profile
 from flower_vla_ros.robots.streams import GOAL_TYPES, VELOCITIES, Output, Values
 from flower_vla_ros.ros.controller_settings import ControllerSettings
+from flower_vla_ros.ros.runtime import report_publisher
 from flower_vla_ros.ros.subscriptions import interface
 
 _QUEUE_DEPTH = 1
@@ -163,7 +164,7 @@ class CommandOutputs:
             for output in outputs
         ]
         self._grippers = [sender for sender in self.senders if isinstance(sender, GripperGoals)]
-        self._mirror = node.create_publisher(JointState, "~/dry_run" if dry_run else "~/commands", 10)
+        self._mirror = report_publisher(node, JointState, "~/dry_run" if dry_run else "~/commands", 10)
 
     def send(self, command: Values, *, stopped: bool = False) -> None:
         for sender in self.senders:

@@ -4,6 +4,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from rclpy.node import Node
@@ -21,9 +22,19 @@ class Answer:
 
 class Worker:
     def __init__(
-        self, node: Node, policy: Policy, on_answer: Callable[[Answer], None], afterwards: Callable[[Request], None]
+        self,
+        node: Node,
+        policy: Policy,
+        on_answer: Callable[[Answer], None],
+        afterwards: Callable[[Request], None],
+        *,
+        compressed: bool,
     ) -> None:
-        """`on_answer` runs on the node's executor; `afterwards` runs on the worker, after a good answer."""
+        """`on_answer` runs on the node's executor; `afterwards` runs on the worker, after a good answer.
+
+        Only `compressed` frames take long enough to repay decoding side by side.
+        """
+        self._decoders = ThreadPoolExecutor(thread_name_prefix="decoder") if compressed else None
         self._policy, self._on_answer, self._afterwards = policy, on_answer, afterwards
         self._requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
         self._answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()
@@ -50,7 +61,7 @@ class Worker:
             began = time.perf_counter()
             result: ActionChunk | BaseException
             try:
-                result = request.run(self._policy)
+                result = request.run(self._policy, self._decoders)
             except Exception as error:
                 # Without its traceback, which would keep the GPU's memory.
                 result = error.with_traceback(None)
@@ -59,6 +70,8 @@ class Worker:
                 self._wake.trigger()
                 if isinstance(result, ActionChunk):
                     self._afterwards(request)
+        if self._decoders:
+            self._decoders.shutdown()
 
     def _deliver(self) -> None:
         while not self._answers.empty():
