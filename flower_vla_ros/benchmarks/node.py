@@ -47,12 +47,12 @@ _PATIENCE_S = 300
 class _Turning(Policy):
     """Does the model's work and reports how long that took, but answers with a slow turn on the spot."""
 
-    def __init__(self, model: Policy, profile: Profile, durations: Any) -> None:
+    def __init__(self, model: Policy, profile: Profile, durations: Any, *, rtc: bool) -> None:
         self._model, self._durations = model, durations
         space, cameras = "bimanual_nav", tuple(profile.cameras)
         meanings = {"actions": describe_actions(profile, space), "state": describe_state(profile, space)}
         self._spec = model.spec.model_copy(
-            update={"action_space": space, "cameras": cameras, "rate_hz": 30, "continues_prefix": False, **meanings}
+            update={"action_space": space, "cameras": cameras, "rate_hz": 30, "continues_prefix": rtc, **meanings}
         )
 
     @property
@@ -72,13 +72,13 @@ class _Turning(Policy):
         return self._model.model_view(image)
 
 
-def _run_node(robot: Path, checkpoint: Path, options: dict[str, Any], durations: Any) -> None:
+def _run_node(robot: Path, checkpoint: Path, options: dict[str, Any], durations: Any, rtc: bool) -> None:
     import torch
 
     from flower_vla_ros.models.flower.generated import INSTRUCTION
 
     torch.set_num_threads(max(torch.get_num_threads() - 1, 1))
-    policy = _Turning(load_policy(checkpoint, **options), load_profile(robot), durations)
+    policy = _Turning(load_policy(checkpoint, **options), load_profile(robot), durations, rtc=rtc)
     given = {"robot": str(robot), "instruction": INSTRUCTION, "inference_timeout_s": _PATIENCE_S}
     run_node(given, lambda _: policy, ["--ros-args", "--log-level", "error"])
 
@@ -231,12 +231,12 @@ def run(settings: Settings) -> Report:
         checkpoint.mkdir()
         options = in_new_process(write_checkpoint, checkpoint, settings.model_copy(update={"views": 2}))
         profile = _write_profile(path, settings.jpeg)
-        node = spawn.Process(target=_run_node, args=(path, checkpoint, options, durations))
+        node = spawn.Process(target=_run_node, args=(path, checkpoint, options, durations, settings.prefix))
         node.start()
         try:
             figures = _measure(_Robot(profile, settings), profile, runs, durations, node.kill)
         finally:
             node.kill()
-    conditions = settings.model_dump(include={"size", "image_size", "frames", "camera_width", "camera_height", "jpeg"})
+    conditions = settings.model_dump(exclude={"runs", "views", "batch", "clients"})
     rates = {"camera_rate_hz": _CAMERA_RATE_HZ, "command_rate_hz": profile.command_rate_hz}
     return Report(conditions | rates | {"hardware": processor(), "chunks": runs}, [figures])

@@ -49,7 +49,7 @@ class _Instant(Policy):
 def _serve(settings: serving.Settings, instant: PolicySpec | None, pipe: Connection) -> None:
     try:
         if instant:
-            hosted, facts = Hosted(_Instant(instant), None, turns_frames=False), {}
+            hosted, facts = Hosted(_Instant(instant), "bilinear", turns_frames=False), {}
         else:
             import torch
 
@@ -84,8 +84,8 @@ def _server(settings: serving.Settings, instant: PolicySpec | None = None) -> It
         process.join()
 
 
-def _query(spec: PolicySpec, instruction: str, prefix: bool) -> Query:
-    shape = (spec.frames, spec.image_size, spec.image_size, 3)
+def _query(spec: PolicySpec, instruction: str, settings: Settings) -> Query:
+    shape, prefix = (spec.frames, settings.camera_height, settings.camera_width, 3), settings.prefix
     images = {role: np.random.default_rng(0).integers(0, 256, shape, np.uint8) for role in spec.cameras}
     rest = np.zeros((spec.chunk_length // 2, len(spec.actions))) if prefix else None
     return Query(Observation(images, instruction, np.zeros(len(spec.state))), prefix=rest, delay_steps=int(prefix))
@@ -130,7 +130,7 @@ def run(settings: Settings) -> Report:
         with _server(served) as (url, facts):
             with closing(RemotePolicy(url, _PATIENT)) as policy:
                 spec = policy.spec
-            query = _query(spec, facts.pop("instruction"), settings.prefix)
+            query = _query(spec, facts.pop("instruction"), settings)
             runs = settings.runs or DEFAULT_RUNS[facts["device"]]
             results = []
             for clients in powers_of_two(settings.clients):
@@ -139,6 +139,16 @@ def run(settings: Settings) -> Report:
         with _server(served, spec) as (url, _):
             for clients in sorted({1, settings.clients}):
                 results.append(_measure("instant", url, query, clients, max(runs * _INSTANT_RUNS_A_RUN // clients, 1)))
-    shown = {"size", "views", "image_size", "frames", "action_space", "guidance", "prefix"}
-    method = {"model": "generated weights", "runs_per_client": runs, "frames_sent": "already of the model's size"}
+    shown = {
+        "size",
+        "views",
+        "image_size",
+        "frames",
+        "action_space",
+        "guidance",
+        "prefix",
+        "camera_width",
+        "camera_height",
+    }
+    method = {"model": "generated weights", "runs_per_client": runs}
     return Report(settings.model_dump(include=shown) | facts | method, results)
