@@ -2,7 +2,6 @@
 
 import importlib.util
 import math
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
@@ -253,18 +252,12 @@ class GripperController:
         return {self.joint: position}
 
 
-@contextmanager
 def controller_node(graph, topic, parameters):
     """The node whose private topic `topic` is."""
     namespace, name, _ = graph.node.resolve_topic_name(topic).rsplit("/", 2)
     node = Node(name, namespace=namespace, enable_rosout=False)
     node.declare_parameters("", list(parameters.items()))
-    graph.executor.add_node(node)
-    try:
-        yield node
-    finally:
-        graph.executor.remove_node(node)
-        node.destroy_node()
+    return graph.hosting(node)
 
 
 class GripperServer:

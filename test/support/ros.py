@@ -57,6 +57,16 @@ class Graph:
     def status(self):
         return self.heard["flower_vla/status"][-1].data if self.heard["flower_vla/status"] else ""
 
+    @contextmanager
+    def hosting(self, node):
+        """Spins another node too, and destroys it at the end."""
+        self.executor.add_node(node)
+        try:
+            yield node
+        finally:
+            self.executor.remove_node(node)
+            node.destroy_node()
+
     def listen(self, kind, topic, qos=100):
         """The list that the topic's messages will be added to."""
         self.node.create_subscription(kind, topic, self.heard[topic].append, qos)

@@ -1,19 +1,10 @@
 """The simulator's node, spun by the test's own thread."""
 
-from contextlib import contextmanager
-
 from flower_vla_ros.sim.node import Settings, SimNode
 
 
-@contextmanager
 def simulator(graph, **settings):
-    node = SimNode(Settings(**settings), namespace=graph.namespace)
-    graph.executor.add_node(node)
-    try:
-        yield node
-    finally:
-        graph.executor.remove_node(node)
-        node.destroy_node()
+    return graph.hosting(SimNode(Settings(**settings), namespace=graph.namespace))
 
 
 def run_for(graph, world, simulated_s):
