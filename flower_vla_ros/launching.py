@@ -5,6 +5,7 @@ import gc
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from functools import cache, partial
@@ -40,31 +41,43 @@ def run_node(
             parameters = resolve(given | {"action_space": policy.spec.action_space})
         profile = load_profile(parameters.robot)
         simulator = simulator_arguments(parameters, profile, show or ["--episodes", "0"])
-        new_node = partial(LockstepNode if parameters.lockstep else PolicyNode, parameters, profile, loaded)
-        running = new_node()
+        running = (LockstepNode if parameters.lockstep else PolicyNode)(parameters, profile, loaded)
         simulator += ["-r", f"__ns:={running.node.get_namespace()}"] if simulator else []
-        with interruption() as done, child(simulator, done, report) if simulator else nullcontext():
-            if show:
-                running.node.create_timer(0.2, lambda: done.set() if running.controller.faulted else None, clock=STEADY)
-            failed = True
-            try:
-                while not _spin(running, done, reconnect=not show):
-                    with other_ports(running.node):
-                        running.close(parameters.inference_timeout_s)
-                        contexts.enter_context(ros_context(ros_arguments, context := Context()))
-                        running = _successor(running, partial(new_node, context))
-                failed, reason = running.controller.faulted, running.controller.stop_reason
-            finally:
-                running.close()
-                if running.worker and running.worker.alive:
-                    # Python would abort if it shut down under a prediction that is still running.
-                    atexit.register(os._exit, int(failed))
-    if show and failed:
-        raise FlowerError(reason)
+
+        def in_new_context() -> PolicyNode:
+            contexts.enter_context(ros_context(ros_arguments, context := Context()))
+            return PolicyNode(parameters, profile, loaded, context)
+
+        status = 1
+        try:
+            with interruption() as done, child(simulator, done, report) if simulator else nullcontext():
+                if show:
+                    running.node.create_timer(0.2, partial(_end_on_fault, running, done), clock=STEADY)
+                try:
+                    # A scored run can't go on once it has missed messages.
+                    while not _spin(running, done, reconnect=not (show or parameters.lockstep)):
+                        running = _reconnected(running, in_new_context, done, parameters.inference_timeout_s)
+                    fault = running.controller.faulted and running.controller.stop_reason
+                finally:
+                    running.close()
+            status = int(bool(fault))
+        finally:
+            if running.is_working:
+                # Python would abort if it shut down under a prediction that is still running.
+                atexit.register(os._exit, status)
+    if show and fault:
+        raise FlowerError(fault)
+
+
+def _end_on_fault(running: PolicyNode, done: threading.Event) -> None:
+    if running.controller.faulted:
+        done.set()
 
 
 def _spin(running: PolicyNode, done: threading.Event, *, reconnect: bool) -> bool:
     """False if it has lost a port, and is to be replaced."""
+    if done.is_set():
+        return True
     # Either a full collection of the model's objects or a long turn of the worker would make a command late.
     gc.collect()
     gc.freeze()
@@ -77,13 +90,22 @@ def _spin(running: PolicyNode, done: threading.Event, *, reconnect: bool) -> boo
     return done.is_set()
 
 
-def _successor(closed: PolicyNode, new_node: Callable[[], PolicyNode]) -> PolicyNode:
-    lost = "Fast DDS lost this node's shared-memory port"
-    if closed.worker and closed.worker.alive:
-        raise FlowerError(f"{lost}, and a prediction has hung. Start the node again.")
-    successor = new_node()
-    successor.controller.set_instruction(closed.controller.instruction)
-    successor.controller.stop(f"{lost}, so the node has reconnected.")
+def _reconnected(
+    lost: PolicyNode, create: Callable[[], PolicyNode], done: threading.Event, timeout_s: float
+) -> PolicyNode:
+    """Closes `lost` and returns its successor, or `lost` itself if the run is `done` meanwhile."""
+    cause, deadline_s = "Fast DDS lost this node's shared-memory port", time.monotonic() + timeout_s
+    lost.hold(f"{cause}.")
+    with other_ports(lost.node):
+        lost.close()
+        # Both nodes use the one policy, so their predictions must not overlap.
+        while lost.is_working and not done.wait(0.05):
+            if time.monotonic() > deadline_s:
+                raise FlowerError(f"{cause}, and a prediction has hung. Start the node again.")
+        if done.is_set():
+            return lost
+        successor = create()
+    successor.succeed(lost, f"{cause}, so the node has reconnected.")
     return successor
 
 

@@ -158,6 +158,11 @@ class Controller:
         self._push_takes_over, self.was_stopped = False, True
         self._halt(reason, fault=False)
 
+    def succeed(self, earlier: "Controller", reason: str) -> None:
+        """Stopped, and with what outlasts a stop."""
+        self.instruction, self._grips = earlier.instruction, earlier._grips
+        self.stop(reason)
+
     def reset(self, now: Now) -> None:
         """Forgets the episode. Whoever was in control carries on from wherever the robot is next measured."""
         self._let_go()

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 from rclpy.clock import JumpThreshold
-from rclpy.context import Context
 from rclpy.duration import Duration
 from std_msgs.msg import String
 
@@ -53,13 +52,7 @@ class LockstepNode(PolicyNode):
     _input_topics = _HeldInputs
     _inputs: _HeldInputs
 
-    def __init__(
-        self,
-        parameters: Parameters,
-        profile: Profile,
-        load: Callable[[], Policy | None],
-        context: Context | None = None,
-    ) -> None:
+    def __init__(self, parameters: Parameters, profile: Profile, load: Callable[[], Policy | None]) -> None:
         self._announced: Step | None = None
         self._read: Step | None = None
         self._done: Done | None = None
@@ -71,7 +64,7 @@ class LockstepNode(PolicyNode):
         self._delay_ns, self._own_instruction = round(parameters.delay_ms * 1e6), bool(parameters.instruction)
         # Nothing moves during a prediction, so none is too slow.
         patient = parameters.model_copy(update={"use_sim_time": True, "inference_timeout_s": math.inf})
-        super().__init__(patient, profile, load, context)
+        super().__init__(patient, profile, load)
         self._inputs.add(String, STEP_TOPIC, self._on_step, reliability="reliable")
         self._replies = self.node.create_publisher(String, DONE_TOPIC, 1)
         wake = self.node.create_guard_condition(self._react)
@@ -79,9 +72,9 @@ class LockstepNode(PolicyNode):
             _ANY_CHANGE, post_callback=lambda _: wake.trigger()
         )
 
-    def close(self, patience_s: float = 1) -> None:
+    def close(self) -> None:
         self._clock_watch.unregister()
-        super().close(patience_s)
+        super().close()
 
     def _on_step(self, text: Any) -> None:
         self._announced = decode(Step, text)
@@ -107,8 +100,7 @@ class LockstepNode(PolicyNode):
             self._read_step()
         if self._read and not self._done and not self.predicting:
             self._work_on(self._read)
-        if self._said.get("authority") != self.controller.authority:
-            self._announce(now(self.node))
+        self._announce_handover()
 
     def _missing(self) -> str | None:
         if not (step := self._announced):

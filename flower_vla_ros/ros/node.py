@@ -83,7 +83,9 @@ class PolicyNode:
         self._quiet_until_s = time.monotonic() + (_SIMULATOR_START_S if parameters.sim else _PATIENCE_S)
         self._outputs = CommandOutputs(node, profile, profile.outputs_for(controller.channels), dry_run=self._dry_run)
         self._inputs = self._input_topics(node, controller, self._react)
-        self._inputs.add(String, "~/instruction", lambda text: controller.set_instruction(text.data), latched=True)
+        self._instructions = self._inputs.add(
+            String, "~/instruction", lambda text: controller.set_instruction(text.data), latched=True
+        )
         self._diagnostics = Diagnostics(node, controller, self._inputs.sensors)
         self.worker: Worker | None = None
         if policy:
@@ -105,19 +107,32 @@ class PolicyNode:
         node.create_timer(1.0, self._report, clock=STEADY)
         self._watch_graph()
 
-    def close(self, patience_s: float = 1) -> None:
-        """Stops the robot, and gives the hold time to arrive, and a running prediction `patience_s` to end."""
-        if self._closed:
-            return
-        self._closed = True
-        self.controller.stop(_SHUT_DOWN)
-        self.controller.block("shutdown", _SHUT_DOWN)
+    @property
+    def is_working(self) -> bool:
+        """After `close`, whether a prediction is still running."""
+        return bool(self.worker and self.worker.alive)
+
+    def succeed(self, closed: "PolicyNode", reason: str) -> None:
+        """Before the first spin, takes the place of another node, as if that had only been stopped."""
+        self._instructions.skip_kept_by(closed._instructions)
+        self.controller.succeed(closed.controller, reason)
+
+    def hold(self, reason: str) -> None:
+        """Stops the robot with no spin, and gives the hold time to arrive."""
+        self.controller.stop(reason)
         while hold := self.controller.take_hold():
             self._send(hold)
             time.sleep(0.03)
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        self.hold(_SHUT_DOWN)
+        self.controller.block("shutdown", _SHUT_DOWN)
         self._announce(now(self.node))
         if self.worker:
-            self.worker.close(patience_s)
+            self.worker.close()
         self.node.get_logger().info(self._diagnostics.summary())
         self._outputs.close()
         self.node.destroy_node()
@@ -153,8 +168,11 @@ class PolicyNode:
             self._send(hold)
         if request and self.worker:
             self.worker.submit(request)
+        self._announce_handover()
+
+    def _announce_handover(self) -> None:
         if self._said.get("authority") != self.controller.authority:
-            self._announce(moment)
+            self._announce(now(self.node))
 
     def _on_answer(self, answer: Answer) -> None:
         self._take(answer)

@@ -5,11 +5,10 @@ port that it has moved to. It then misses some or all of them for good, perhaps 
 reports nothing. Deleting the files in /dev/shm, as systemd does at logout, has the same effect on later senders.
 """
 
-import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rclpy.node import Node
@@ -49,7 +48,10 @@ def other_ports(node: Node) -> Iterator[None]:
 
 def listening_ports(process: int | str = "self") -> set[Path]:
     """Those that carry topics and services. Another middleware has none."""
-    files = (os.path.realpath(descriptor) for descriptor in Path(f"/proc/{process}/fd").iterdir())
+    files = []
+    for descriptor in Path(f"/proc/{process}/fd").iterdir():
+        with suppress(FileNotFoundError):  # Another thread has closed it.
+            files.append(str(descriptor.readlink()))
     return {Path(lock[1]) for lock in map(_LOCK.match, files) if lock and int(lock[2]) >= _FIRST_PORT}
 
 

@@ -1,5 +1,6 @@
 """Subscriptions that take on their publishers' quality of service."""
 
+from collections import deque
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
@@ -11,6 +12,7 @@ from rclpy.subscription import SubscriptionEventCallbacks  # Its own module was 
 from flower_vla_ros.errors import FlowerError
 
 _DEPTH = 5
+_REMEMBERED = 100
 
 
 def interface(name: str) -> Any:
@@ -45,7 +47,13 @@ class MatchedSubscription:
         self.received = 0
         self.last: Any = None
         self.received_ns = 0
+        self._kept: deque[Any] = deque(maxlen=_REMEMBERED)
+        self._skipped: list[Any] = []
         self.match()
+
+    def skip_kept_by(self, earlier: "MatchedSubscription") -> None:
+        """What publishers have kept is no news if `earlier` had it. It still counts if they send it again."""
+        self._kept, self._skipped = earlier._kept, list(earlier._kept)
 
     @property
     def qos(self) -> str:
@@ -82,7 +90,7 @@ class MatchedSubscription:
             # rclpy would warn of each publisher that does not fit this one, although another will hear it.
             quiet = SubscriptionEventCallbacks(use_default_callbacks=False)
             subscription = self._node.create_subscription(
-                self._type, self.topic, self._receive, qos, event_callbacks=quiet
+                self._type, self.topic, self._receive_kept if kept else self._receive, qos, event_callbacks=quiet
             )
             self._subscriptions[reliable, kept] = subscription
 
@@ -94,6 +102,11 @@ class MatchedSubscription:
             if self._reliability == "reliable" and publisher.qos_profile.reliability != ReliabilityPolicy.RELIABLE:
                 return f"{self.topic} is best effort, but the profile asks for reliable. Remove `reliability`."
         return None
+
+    def _receive_kept(self, message: Any) -> None:
+        if message not in self._skipped:
+            self._kept.append(message)
+            self._receive(message)
 
     def _receive(self, message: Any) -> None:
         self.received += 1

@@ -39,7 +39,7 @@ class Worker:
         self._requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
         self._answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()
         self._wake = node.create_guard_condition(self._deliver)
-        self._closing = threading.Lock()
+        self._using_node, self._closed = threading.Lock(), False
         self._thread = threading.Thread(target=self._work, name="inference", daemon=True)
         self._thread.start()
 
@@ -50,11 +50,13 @@ class Worker:
     def submit(self, request: Request) -> None:
         self._requests.put(request)
 
-    def close(self, patience_s: float) -> None:
-        """A prediction that runs for longer is left behind, and will not touch the node again."""
+    def close(self) -> None:
+        """A prediction that is still running is left behind, and will not touch the node again."""
+        self._closed = True
         self._requests.put(None)
-        self._thread.join(timeout=patience_s)
-        self._closing.acquire(timeout=1)
+        self._thread.join(timeout=1)
+        if self._using_node.acquire(timeout=1):
+            self._using_node.release()
 
     def _work(self) -> None:
         while request := self._requests.get():
@@ -66,7 +68,9 @@ class Worker:
                 # Without its traceback, which would keep the GPU's memory.
                 result = error.with_traceback(None)
             self._answers.put(Answer(request, result, time.perf_counter() - began))
-            with self._closing:
+            with self._using_node:
+                if self._closed:
+                    break
                 self._wake.trigger()
                 if isinstance(result, ActionChunk):
                     self._afterwards(request)

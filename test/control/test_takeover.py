@@ -49,6 +49,18 @@ def test_an_open_leader_takes_over_a_grasp_only_once_it_has_closed():
         assert loop.run(0.5)[-1]["finger"] == pytest.approx(commanded)
 
 
+def test_a_successor_is_stopped_and_keeps_the_grasp():
+    earlier, loop = (shared(LEADER | {"joints": [*JOINTS, "finger"]}) for _ in range(2))
+    earlier.policy.script = [0.0] * 8
+    earlier.start().run(1)
+    loop.robot.positions["finger"] = 0.01
+    loop.each_step = lambda: loop.teleop(dict.fromkeys(JOINTS, 0.0) | {"finger": 0.08})
+    loop.controller.succeed(earlier.controller, "Reconnected.")
+    assert loop.run(0.1) == []
+    loop.controller.take_over(loop.now)
+    assert set(column(loop.run(0.5), "finger")) == {0.0}
+
+
 def test_a_twist_beyond_the_deadband_takes_over_and_the_joint_output_goes_quiet():
     loop = shared(MOUSE).start()
     loop.teleop(push(0.01))

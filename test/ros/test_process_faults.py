@@ -76,29 +76,53 @@ def test_a_signal_holds_the_robot_before_the_exit(graph, tmp_path, end):
         assert node.wait(30) == 0
 
 
+def lose_ports(process):
+    ports = listening_ports(process.pid)
+    assert ports
+    for port in ports:
+        port.unlink()
+    return ports
+
+
 def test_a_node_that_has_lost_its_port_holds_the_robot_reconnects_and_waits_for_a_start(graph, tmp_path):
     with driving(graph, tmp_path) as (_, node):
         instructions = graph.listen(String, "flower_vla/active_instruction", LATCHED)
-        graph.publisher(String, "flower_vla/instruction").publish(String(data="go on"))
-        graph.wait_for(lambda: String(data="go on") in instructions)
-        for port in (lost := listening_ports(node.pid)):
-            port.unlink()
+        latched, plain = (graph.publisher(String, "flower_vla/instruction", qos) for qos in (LATCHED, 10))
+        graph.wait_for(lambda: latched.get_subscription_count() == 2)
+
+        def instruct(publisher, text):
+            publisher.publish(String(data=text))
+            graph.spin_for(0.3)
+            graph.wait_for(lambda: instructions[-1].data == text)
+
+        instruct(latched, "old")
+        instruct(plain, "new")
+        lost = lose_ports(node)
         graph.wait_for_status("has reconnected")
         assert_held(graph)
         graph.start()
-        graph.wait_for(lambda: graph.heard["cmd_vel"][-1].linear.x > 0)
-        assert instructions[-1].data == "go on"
+        graph.wait_for(lambda: graph.heard["cmd_vel"][-1].linear.x > 0 and latched.get_subscription_count() == 2)
+        graph.spin_for(0.3)
+        assert instructions[-1].data == "new"
+        instruct(latched, "old")
         assert graph.node.count_publishers(f"{graph.namespace}/cmd_vel") == 1
-        assert listening_ports(node.pid)
-        assert not listening_ports(node.pid) & lost
+        assert listening_ports(node.pid) - lost
+
+
+def test_a_signal_ends_a_reconnection_that_waits_for_a_prediction(graph, tmp_path):
+    with driving(graph, tmp_path, "instruction:=hang", "inference_timeout_s:=600") as (_, node):
+        graph.wait_for_status("holding until the next chunk")
+        lose_ports(node)
+        graph.wait_for_status("shut down")
+        node.terminate()
+        assert node.wait(30) == 0
 
 
 def test_the_simulator_ends_with_the_cause_when_it_has_lost_its_port(graph):
     options = ["--width", "32", "--height", "32", "--ros-args", "-r", f"__ns:={graph.namespace}"]
     with module("flower_vla_ros", "sim", *options, stderr=subprocess.PIPE, text=True) as sim:
         graph.call("sim/reset")
-        for port in listening_ports(sim.pid):
-            port.unlink()
+        lose_ports(sim)
         assert "error: Fast DDS lost this process's port" in sim.communicate(timeout=60)[1]
 
 
