@@ -183,6 +183,14 @@ def checked_array(name: str, values: ArrayLike | None, shape: tuple[int | None, 
     return array
 
 
+def checked_noise(spec: PolicySpec, noise: ArrayLike | None) -> Floats | None:
+    if noise is None:
+        return None
+    if spec.noise_shape is None:
+        raise FlowerError("This policy samples nothing, so it takes no noise. Leave it out.")
+    return checked_array("noise", noise, spec.noise_shape)
+
+
 def checked_prefix(spec: PolicySpec, prefix: Any, delay_steps: object) -> tuple[Floats | None, int]:
     """An empty prefix is none, and no delay is longer than a chunk."""
     if not isinstance(delay_steps, Integral) or delay_steps < 0:

@@ -72,7 +72,7 @@ class CartesianLimiter:
         motion = self._pose.motion_to(goal)
         return any(np.linalg.norm(motion[part]) > rates.lead for _, part, rates in self._parts)
 
-    def step(self, dt_s: float, speed_share: float) -> Values:
+    def step(self, dt_s: float, speed_share: float) -> None:
         # An arm that is outside the box is not snapped back. It can only move inwards.
         low = np.minimum(self._effector.workspace.min, self._pose.position)
         high = np.maximum(self._effector.workspace.max, self._pose.position)
@@ -91,7 +91,6 @@ class CartesianLimiter:
         self._velocity = velocity
         if self._twist_timeout_s is None:
             self._pose = self._pose.moved(velocity * dt_s)
-        return self.command
 
     @property
     def command(self) -> Values:

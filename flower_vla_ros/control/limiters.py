@@ -31,7 +31,7 @@ class JointLimiter:
     def is_far_from(self, goal: float) -> bool:
         return abs(clip(goal, self._limits.lower, self._limits.upper) - self.position) > self._limits.rates.lead
 
-    def step(self, goal: float | None, measured: float, dt_s: float, speed_share: float) -> float:
+    def step(self, goal: float | None, measured: float, dt_s: float, speed_share: float) -> None:
         """Without a goal it brakes."""
         rates = self._limits.rates
         lower, upper = min(self._limits.lower, self.position), max(self._limits.upper, self.position)
@@ -47,7 +47,6 @@ class JointLimiter:
         velocity = self._limited("acceleration", wanted, self.velocity - change, self.velocity + change)
         position = clip(self.position + velocity * dt_s, lower, upper)
         self.position, self.velocity = position, (position - self.position) / dt_s
-        return position
 
     def _limited(self, limit: str, value: float, low: float, high: float) -> float:
         if not low <= value <= high:
@@ -67,7 +66,7 @@ class GripperLimiter:
     def command(self) -> float:
         return self._gripper.command(self._opening)
 
-    def step(self, goal: float | None, dt_s: float) -> float:
+    def step(self, goal: float | None, dt_s: float) -> None:
         self._unchanged_s += dt_s
         if goal is not None and self._unchanged_s >= self._gripper.min_dwell_s:
             target = self._settle(clip(self._gripper.opening(goal), 0, 1))
@@ -75,7 +74,6 @@ class GripperLimiter:
                 self._target, self._unchanged_s = target, 0.0
         travel = 1.0 if self._by_goals or not self._gripper.stroke_s else dt_s / self._gripper.stroke_s
         self._opening = clip(self._target, self._opening - travel, self._opening + travel)
-        return self.command
 
     def freeze(self) -> None:
         self._target = self._opening
@@ -96,10 +94,9 @@ class VelocityLimiter:
         self._name, self._rates, self._hits = name, rates, hits
         self.velocity = 0.0
 
-    def step(self, goal: float | None, dt_s: float, speed_share: float) -> float:
+    def step(self, goal: float | None, dt_s: float, speed_share: float) -> None:
         wanted = goal if goal is not None and abs(goal) > self._rates.deadband else 0.0
         top, change = self._rates.max_velocity * speed_share, self._rates.acceleration * dt_s
         if abs(wanted) > top:
             self._hits[f"{self._name} velocity"] += 1
         self.velocity = clip(clip(wanted, -top, top), self.velocity - change, self.velocity + change)
-        return self.velocity

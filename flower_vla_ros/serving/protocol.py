@@ -17,6 +17,7 @@ from flower_vla_ros.policy import (
     checked_array,
     checked_frames,
     checked_instruction,
+    checked_noise,
     checked_prefix,
 )
 
@@ -69,10 +70,7 @@ def checked_query(
             raise FlowerError(f"Image {role!r} has {len(frames)} frames. The policy takes {spec.frames}; send as many.")
         images[role] = frames[0] if len(frames) == 1 else frames
     state = checked_array("state", observation.state, (len(spec.state),)) if spec.state else None
-    if noise is not None:
-        if spec.noise_shape is None:
-            raise FlowerError("This policy samples nothing, so it takes no noise. Leave it out.")
-        noise = checked_array("noise", noise, spec.noise_shape)
+    noise = checked_noise(spec, noise)
     prefix, delay_steps = checked_prefix(spec, prefix, delay_steps)
     instruction = checked_instruction(observation.instruction)
     return Query(Observation(images, instruction, state), noise, prefix, delay_steps)

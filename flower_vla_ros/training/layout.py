@@ -7,7 +7,8 @@ from pathlib import Path
 from flower_vla_ros.documents import validate
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.flower.checkpoint import Entry
-from flower_vla_ros.models.flower.text import PLACEHOLDER, prompt_template
+from flower_vla_ros.models.flower.text import prompt_template
+from flower_vla_ros.models.tokens import PLACEHOLDER
 from flower_vla_ros.policy import PolicySpec
 from flower_vla_ros.robots.mapping import ActionMap, describe_actions, describe_state
 from flower_vla_ros.robots.profile import Profile, load_profile

@@ -112,3 +112,13 @@ def test_window_attention_and_its_gradients_equal_those_of_transformers(grid):
         mixed = attention(cells)
         results.append((mixed, torch.autograd.grad(mixed.square().sum(), list(attention.parameters()))))
     assert_close(*results, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.parametrize("side", [4, 7, 14])
+def test_cudas_masked_kernel_agrees_with_the_cpu(side):
+    config = florence.Florence2VisionConfig(embed_dim=[64], num_heads=[2], window_size=12)
+    attention, cells = WindowAttention(config, 0), torch.randn(2, side, side, 64)
+    expected = attention(cells)
+    found = attention.to("cuda", torch.bfloat16)(cells.to("cuda", torch.bfloat16))
+    assert_close(found.float().cpu(), expected, rtol=0, atol=0.02)

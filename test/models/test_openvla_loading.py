@@ -259,7 +259,7 @@ def test_predict_takes_the_newest_frame_and_refuses_what_it_cannot_honour(origin
     policy = load(original)
     history = Observation({"primary": np.stack([FRAME * 0, FRAME])}, SEEN.instruction.upper())
     assert_array_equal(policy.predict(history, prefix=[]).actions, policy.predict(SEEN).actions)
-    with pytest.raises(FlowerError, match="takes no prefix"):
+    with pytest.raises(FlowerError, match="continue a prefix"):
         policy.predict(SEEN, prefix=np.zeros((1, 7)))
     with pytest.raises(FlowerError, match="Shorten the instruction"):
         policy.predict(Observation(SEEN.images, "杯" * 1000))

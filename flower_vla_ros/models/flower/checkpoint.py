@@ -18,8 +18,9 @@ from flower_vla_ros.documents import Frozen, read_json, validate
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.flower.config import FlowerConfig
 from flower_vla_ros.models.flower.network import FlowerNetwork
-from flower_vla_ros.models.flower.text import PLACEHOLDER, read_tokenizer
+from flower_vla_ros.models.flower.text import read_tokenizer
 from flower_vla_ros.models.statistics import Statistics
+from flower_vla_ros.models.tokens import PLACEHOLDER
 from flower_vla_ros.models.weights import Weights, fill, open_safetensors, skeleton
 from flower_vla_ros.policy import ACTION_SPACES, Dimension, Floats, PolicySpec
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from flower_vla_ros.models.flower.policy import FlowerPolicy
-from flower_vla_ros.models.graphs import GraphRunner, compile_blocks, should_compile
+from flower_vla_ros.models.graphs import GraphRunner, can_capture, compile_blocks, should_compile
 from flower_vla_ros.models.packing import can_pack, pack_linears
 from flower_vla_ros.models.probe import check_probe, probe_image
 from flower_vla_ros.policy import Floats
@@ -47,7 +47,7 @@ def accelerate(policy: FlowerPolicy, *, large: bool, compiled: bool | None) -> N
         pack_linears(network.flow.blocks, policy.spec.chunk_length)
         pack_linears(network.vlm.vision_tower, _USUAL_TOKENS)
         pack_linears(network.vlm.encoder, _USUAL_TOKENS)
-    if device.type == "cuda":
+    if can_capture(device):
         if compiling:
             compile_blocks(network.repeated_blocks())
         policy.runner = GraphRunner(policy.program, device)

@@ -17,6 +17,7 @@ from flower_vla_ros.models.flower.options import Options
 from flower_vla_ros.models.flower.policy import FlowerPolicy
 from flower_vla_ros.models.flower.published import open_published
 from flower_vla_ros.models.heap import weights_apart
+from flower_vla_ros.models.options import checked_options
 from flower_vla_ros.models.sources import DEMO, Source
 from flower_vla_ros.models.weights import Stored, is_small
 
@@ -72,9 +73,7 @@ def open_own(source: Source, options: Options) -> Checkpoint | None:
 
 @enough_memory(LOADING_ADVICE)
 def load_flower(source: Source, device: str | None, dtype: str | None, settings: dict[str, Any]) -> FlowerPolicy:
-    if unknown := settings.keys() - Options.model_fields.keys():
-        raise FlowerError(f"load_policy has no option {sorted(unknown)} for FLOWER, only {list(Options.model_fields)}.")
-    options = validate(Options, settings, "load_policy")
+    options = checked_options(Options, settings, "FLOWER")
     place = choose_device(device)
     precision = choose_dtype(dtype, place)
     if checkpoint := open_own(source, options):

@@ -5,7 +5,7 @@ from typing import Any
 
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.flower.config import Variant
-from flower_vla_ros.models.flower.text import PLACEHOLDER, prompt_template
+from flower_vla_ros.models.flower.text import prompt_template
 from flower_vla_ros.models.meanings import (
     BRIDGE,
     ONE_OPEN,
@@ -15,6 +15,7 @@ from flower_vla_ros.models.meanings import (
     libero,
     unitless_end_effector,
 )
+from flower_vla_ros.models.tokens import PLACEHOLDER
 from flower_vla_ros.policy import Dimension
 
 DELTA = "Delta End-Effector"

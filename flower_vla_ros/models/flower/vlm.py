@@ -62,7 +62,7 @@ class WindowAttention(florence.Florence2VisionWindowAttention):
         rows, columns = -(-height // self.window_size), -(-width // self.window_size)
         qkv = self.qkv(hidden_states)
         mostly_padding = (height * width) ** 2 < rows * columns * self.window_size**4
-        return self.proj((self._all_at_once if mostly_padding else self._by_window)(qkv, rows, columns))
+        return self.proj(self._all_at_once(qkv, columns) if mostly_padding else self._by_window(qkv, rows, columns))
 
     def _by_window(self, qkv: Tensor, rows: int, columns: int) -> Tensor:
         (batch, height, width, _), side = qkv.shape, self.window_size
@@ -75,7 +75,7 @@ class WindowAttention(florence.Florence2VisionWindowAttention):
         grid = mixed.reshape(batch, rows, columns, side, side, -1).transpose(2, 3)
         return grid.reshape(batch, rows * side, columns * side, -1)[:, :height, :width].flatten(1, 2)
 
-    def _all_at_once(self, qkv: Tensor, _: int, columns: int) -> Tensor:
+    def _all_at_once(self, qkv: Tensor, columns: int) -> Tensor:
         """Masks each cell from other windows. Padding cells are all alike, so a few weighted ones stand for them."""
         (batch, height, width, _), side = qkv.shape, self.window_size
         cells = torch.arange(height * width, device=qkv.device)

@@ -18,6 +18,7 @@ from flower_vla_ros.models.openvla.pictures import Processor
 from flower_vla_ros.models.openvla.policy import OpenVlaPolicy
 from flower_vla_ros.models.openvla.presets import PRESETS, find_preset
 from flower_vla_ros.models.openvla.text import WORD_START_ID, fill_prompt, prompt_ids
+from flower_vla_ros.models.options import checked_options
 from flower_vla_ros.models.sources import Source
 from flower_vla_ros.models.tokens import open_tokenizer
 from flower_vla_ros.models.weights import is_small
@@ -49,11 +50,7 @@ def _check_parts(source: Source, config: OpenVlaConfig, processor: Processor, fi
 
 @enough_memory(LOADING_ADVICE)
 def load_openvla(source: Source, device: str | None, dtype: str | None, settings: dict[str, Any]) -> OpenVlaPolicy:
-    if unknown := settings.keys() - Options.model_fields.keys():
-        raise FlowerError(
-            f"load_policy has no option {sorted(unknown)} for OpenVLA, only {list(Options.model_fields)}."
-        )
-    options = validate(Options, settings, "load_policy")
+    options = checked_options(Options, settings, "OpenVLA")
     place = choose_device(device)
     precision = choose_dtype(dtype, place)
     files.check_kind(source)

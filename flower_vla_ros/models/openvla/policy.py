@@ -7,12 +7,22 @@ import numpy as np
 from numpy.typing import ArrayLike
 from tokenizers import Tokenizer
 
-from flower_vla_ros.errors import FlowerError, NoActionError
+from flower_vla_ros.errors import NoActionError
 from flower_vla_ros.models.openvla.decoding import Decoder
 from flower_vla_ros.models.openvla.entries import Catalogue, Entry
 from flower_vla_ros.models.openvla.pictures import evaluation_steps
 from flower_vla_ros.models.openvla.text import ActionTokens, Ids, fill_prompt, prompt_ids
-from flower_vla_ros.policy import ActionChunk, Image, Observation, Policy, PolicySpec, checked_frames
+from flower_vla_ros.policy import (
+    ActionChunk,
+    Image,
+    Observation,
+    Policy,
+    PolicySpec,
+    batch_rows,
+    checked_frames,
+    checked_noise,
+    checked_prefix,
+)
 
 
 class OpenVlaPolicy(Policy):
@@ -61,9 +71,9 @@ class OpenVlaPolicy(Policy):
         prefix: Sequence[ArrayLike | None] | None = None,
         delay_steps: Sequence[int] | None = None,
     ) -> list[ActionChunk]:
-        for name, rows in (("noise", noise), ("prefix", prefix)):
-            if rows is not None and any(row is not None and np.size(row) for row in rows):
-                raise FlowerError(f"OpenVLA decodes one action greedily, so it takes no {name}. Leave that out.")
+        for _, start, rest, delay in batch_rows(observations, noise, prefix, delay_steps):
+            checked_noise(self.spec, start)
+            checked_prefix(self.spec, rest, delay)
         return [self._chunk(tokens) for tokens in self.generate(observations)] if observations else []
 
     def _view(self, observation: Observation) -> Image:

@@ -1,0 +1,12 @@
+"""The options that `load_policy` hands to a model family."""
+
+from typing import Any
+
+from flower_vla_ros.documents import FrozenT, validate
+from flower_vla_ros.errors import FlowerError
+
+
+def checked_options(model: type[FrozenT], settings: dict[str, Any], family: str) -> FrozenT:
+    if unknown := settings.keys() - model.model_fields.keys():
+        raise FlowerError(f"load_policy has no option {sorted(unknown)} for {family}, only {list(model.model_fields)}.")
+    return validate(model, settings, "load_policy")
