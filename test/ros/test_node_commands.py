@@ -55,7 +55,9 @@ def test_published_values_are_the_policys(graph, tmp_path, release, space, frame
         graph.start()
         graph.wait_for_status("commanding")
         graph.wait_for_status("holding")
-        graph.spin_for(0.3)
+        # Counted in commands, since a late one makes no longer stride.
+        settling = graph.listen(JointState, "flower_vla/commands")
+        graph.wait_for(lambda: len(settling) > 40)
         assert node.controller.authority == "policy"
         release.set()
 
