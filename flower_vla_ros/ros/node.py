@@ -192,6 +192,8 @@ class PolicyNode:
             self.node.get_logger().warning(f"Dropped a chunk that came {(moment.ros_ns - stamp_ns) / 1e9:.2f} s late.")
 
     def _watch(self) -> None:
+        if self.worker:
+            self.worker.deliver()
         if self.worker and not self.worker.alive:
             self.controller.block("worker", "The inference worker has died. Restart the node.", policy_only=True)
         self._try_autostart()

@@ -38,7 +38,7 @@ class Worker:
         self._policy, self._on_answer, self._afterwards = policy, on_answer, afterwards
         self._requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
         self._answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()
-        self._wake = node.create_guard_condition(self._deliver)
+        self._wake = node.create_guard_condition(self.deliver)
         self._using_node, self._closed = threading.Lock(), False
         self._thread = threading.Thread(target=self._work, name="inference", daemon=True)
         self._thread.start()
@@ -77,6 +77,7 @@ class Worker:
         if self._decoders:
             self._decoders.shutdown()
 
-    def _deliver(self) -> None:
+    def deliver(self) -> None:
+        """Call this now and then as well: Fast DDS's rmw loses a wake-up that comes just as the executor wakes."""
         while not self._answers.empty():
             self._on_answer(self._answers.get())

@@ -79,6 +79,17 @@ def test_published_values_are_the_policys(graph, tmp_path, release, space, frame
         assert not sent[-1].any()
 
 
+def test_answers_are_played_even_if_the_executors_wake_up_is_lost(graph, monkeypatch):
+    profile = patient(arm())
+    policy = ScriptedPolicy(spec_for(profile, "joint_single"), GOAL)
+    robot = StandInRobot(graph, profile)
+    with running_node(graph, profile, policy) as node:
+        (wake,) = node.node.guards
+        monkeypatch.setattr(wake, "trigger", lambda: None)
+        graph.start()
+        graph.wait_for(lambda: len(policy.observations) > 2 and robot.positions["j0"] == pytest.approx(GOAL[0]))
+
+
 def test_frames_are_one_policy_period_apart(graph):
     profile = patient(arm())
     policy = ScriptedPolicy(spec_for(profile, "joint_single", frames=2), GOAL)
