@@ -9,7 +9,7 @@ from pydantic import ConfigDict, Field, model_validator
 from flower_vla_ros.control.scheduler import Schedule
 from flower_vla_ros.documents import read_yaml, validate
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.policy import MAX_INSTRUCTION_CHARACTERS
+from flower_vla_ros.sizes import MAX_INSTRUCTION_CHARACTERS
 
 NODE_NAME = "flower_vla"
 DEMO_NAMESPACE = "flower_demo"

@@ -11,15 +11,11 @@ from pydantic import Field, model_validator
 
 from flower_vla_ros.documents import Frozen
 from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.sizes import MAX_IMAGE_SIDE, MAX_INSTRUCTION_CHARACTERS
 
 Image = NDArray[np.uint8]
 Floats = NDArray[np.floating[Any]]
 
-ACTION_SPACES = {"joint_single": 8, "eef_delta": 7, "bimanual_nav": 16}
-"""Width of each action space, in FLOWER's index order."""
-
-MAX_IMAGE_SIDE = 8192
-MAX_INSTRUCTION_CHARACTERS = 2000
 
 Quantity = Literal["joint", "gripper", "translation", "rotation", "velocity", "unknown"]
 RotationForm = Literal["rotation_vector", "euler_xyz", "euler_xyz_difference"]

@@ -15,7 +15,7 @@ from pydantic import Field
 
 from flower_vla_ros.documents import Frozen
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.policy import MAX_IMAGE_SIDE
+from flower_vla_ros.sizes import MAX_IMAGE_SIDE
 
 SUITES = (
     "model",

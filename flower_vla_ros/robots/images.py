@@ -9,8 +9,9 @@ import cv2
 import numpy as np
 
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.policy import MAX_IMAGE_SIDE, Image
+from flower_vla_ros.policy import Image
 from flower_vla_ros.robots.parts import Camera
+from flower_vla_ros.sizes import MAX_IMAGE_SIDE
 
 # Channels and OpenCV's conversion. OpenCV names a Bayer pattern by its second row, ROS by its first.
 _LAYOUTS = {

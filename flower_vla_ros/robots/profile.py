@@ -11,9 +11,9 @@ from pydantic import Field, model_validator
 from flower_vla_ros.documents import Frozen, read_yaml, validate
 from flower_vla_ros.environment import CONFIG
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.policy import ACTION_SPACES
 from flower_vla_ros.robots.parts import Base, Camera, DataSet, EndEffector, Gripper, Joint, JointStates, Safety, Teleop
 from flower_vla_ros.robots.streams import BASE, GOAL_TYPES, POSE, TOPIC_PATTERN, TWIST, Output, Stroke
+from flower_vla_ros.sizes import ACTION_SPACES
 
 FORMAT_VERSION = 1
 CARTESIAN = frozenset(TWIST + POSE)

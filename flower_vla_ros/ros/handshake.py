@@ -7,7 +7,7 @@ from std_msgs.msg import String
 
 from flower_vla_ros.documents import Frozen
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.policy import MAX_INSTRUCTION_CHARACTERS
+from flower_vla_ros.sizes import MAX_INSTRUCTION_CHARACTERS
 
 STEP_TOPIC, DONE_TOPIC = "lockstep/step", "lockstep/done"
 

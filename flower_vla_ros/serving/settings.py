@@ -11,9 +11,9 @@ from pydantic import Field, model_validator
 
 from flower_vla_ros.documents import Frozen, validate
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.policy import MAX_INSTRUCTION_CHARACTERS
 from flower_vla_ros.serving.protocol import TOKEN_VARIABLE, read_token
 from flower_vla_ros.serving.wire import MAX_MESSAGE_BYTES
+from flower_vla_ros.sizes import MAX_INSTRUCTION_CHARACTERS
 
 MIN_TOKEN_CHARACTERS = 16
 

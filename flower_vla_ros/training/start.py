@@ -19,7 +19,8 @@ from flower_vla_ros.models.flower.text import SPECIAL_TOKENS, word_tokenizer
 from flower_vla_ros.models.openvla.files import is_openvla
 from flower_vla_ros.models.sources import locate
 from flower_vla_ros.models.weights import Stored, Weights
-from flower_vla_ros.policy import ACTION_SPACES, PolicySpec
+from flower_vla_ros.policy import PolicySpec
+from flower_vla_ros.sizes import ACTION_SPACES
 from flower_vla_ros.training.settings import Settings, Size
 
 _EMBEDDINGS = "vlm.encoder.embed_tokens.weight"

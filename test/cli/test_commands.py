@@ -31,7 +31,7 @@ def test_help_lists_every_command_and_imports_nothing_heavy():
     assert all(f"\n  {name} " in result.stdout for name in SUBCOMMANDS)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "typer" in imported
-    assert not imported & {"torch", "rclpy", "mujoco", "scipy", "cv2"}
+    assert not imported & {"numpy", "torch", "rclpy", "mujoco", "scipy", "cv2"}
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ from flower_vla_ros.models.flower.text import fill_prompt, read_tokenizer, token
 from flower_vla_ros.models.flower.vlm import CLIP_MEAN, CLIP_STD
 from flower_vla_ros.models.images import normalise, resize
 from flower_vla_ros.models.sources import download
-from flower_vla_ros.policy import ACTION_SPACES
+from flower_vla_ros.sizes import ACTION_SPACES
 
 ACTIONS, FEATURES, BFLOAT16 = 2e-5, 1e-4, 0.03
 CASES = [pytest.param(name, marks=[pytest.mark.full_size] * name.startswith("full")) for name in MANIFESTS]

@@ -13,7 +13,8 @@ from flower_vla_ros.models.flower.text import byte_tokenizer
 from flower_vla_ros.models.sources import locate
 from flower_vla_ros.models.statistics import Statistics
 from flower_vla_ros.models.weights import shapes_of
-from flower_vla_ros.policy import ACTION_SPACES, Dimension, PolicySpec
+from flower_vla_ros.policy import Dimension, PolicySpec
+from flower_vla_ros.sizes import ACTION_SPACES
 
 
 def plain_spec(action_space="eef_delta", state=0, **changes):

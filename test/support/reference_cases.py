@@ -13,7 +13,8 @@ from safetensors.torch import save_file
 from support import seeded_weights
 
 from flower_vla_ros.models.flower.text import byte_tokenizer
-from flower_vla_ros.policy import ACTION_SPACES, Observation
+from flower_vla_ros.policy import Observation
+from flower_vla_ros.sizes import ACTION_SPACES
 
 DATA = Path(__file__).parents[1] / "data" / "flower"
 MANIFESTS = json.loads((DATA / "cases.json").read_text())

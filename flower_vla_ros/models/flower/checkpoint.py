@@ -22,7 +22,8 @@ from flower_vla_ros.models.flower.text import read_tokenizer
 from flower_vla_ros.models.statistics import Statistics
 from flower_vla_ros.models.tokens import PLACEHOLDER
 from flower_vla_ros.models.weights import Weights, fill, open_safetensors, skeleton
-from flower_vla_ros.policy import ACTION_SPACES, Dimension, Floats, PolicySpec
+from flower_vla_ros.policy import Dimension, Floats, PolicySpec
+from flower_vla_ros.sizes import ACTION_SPACES
 
 FORMAT_VERSION = 1
 MANIFEST, WEIGHTS, TOKENIZER = "flower.json", "model.safetensors", "tokenizer.json"

@@ -12,7 +12,8 @@ from flower_vla_ros.models.flower.checkpoint import Entry, check_space
 from flower_vla_ros.models.flower.options import Options
 from flower_vla_ros.models.flower.published import Published
 from flower_vla_ros.models.statistics import Percentiles, read_statistics
-from flower_vla_ros.policy import ACTION_SPACES, Dimension
+from flower_vla_ros.policy import Dimension
+from flower_vla_ros.sizes import ACTION_SPACES
 
 RAW = "none"
 PERCENTILES = Path(__file__).with_name("percentiles.json")

@@ -19,7 +19,7 @@ from flower_vla_ros.models.flower.published import STATE_SPACE
 from flower_vla_ros.models.flower.run_config import PUBLISHED_ARGUMENTS
 from flower_vla_ros.models.flower.text import byte_tokenizer
 from flower_vla_ros.models.weights import Shape
-from flower_vla_ros.policy import ACTION_SPACES
+from flower_vla_ros.sizes import ACTION_SPACES
 
 INSTRUCTION = "pick up the red cube and put it in the drawer"
 _SMALL = {

@@ -25,7 +25,7 @@ from flower_vla_ros.models.flower.run_config import (
 from flower_vla_ros.models.flower.text import read_tokenizer
 from flower_vla_ros.models.sources import Source, download, locate
 from flower_vla_ros.models.weights import Stored, Weights
-from flower_vla_ros.policy import ACTION_SPACES
+from flower_vla_ros.sizes import ACTION_SPACES
 
 TOKENIZER_REPO = "facebook/bart-large-cnn"
 """Florence-2's vocabulary and merges, in a file that needs none of Florence-2's own code."""

@@ -14,7 +14,8 @@ from flower_vla_ros.models.openvla import presets
 from flower_vla_ros.models.openvla.pictures import Step
 from flower_vla_ros.models.openvla.text import prompt_template
 from flower_vla_ros.models.statistics import Percentiles, Statistics, read_statistics
-from flower_vla_ros.policy import ACTION_SPACES, Dimension, PolicySpec
+from flower_vla_ros.policy import Dimension, PolicySpec
+from flower_vla_ros.sizes import ACTION_SPACES
 
 
 class Options(Frozen):

@@ -16,7 +16,8 @@ from flower_vla_ros.documents import Frozen
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.images import normalise
 from flower_vla_ros.models.resampling import stretch
-from flower_vla_ros.policy import MAX_IMAGE_SIDE, Image
+from flower_vla_ros.policy import Image
+from flower_vla_ros.sizes import MAX_IMAGE_SIDE
 
 Step = Literal["rotate", "jpeg", "crop"]
 CROP_AREA = 0.9
