@@ -57,6 +57,9 @@ def run_node(
                     # A scored run can't go on once it has missed messages.
                     while not _spin(running, done, reconnect=not (show or parameters.lockstep)):
                         running = _reconnected(running, in_new_context, done, parameters.inference_timeout_s)
+                        # The old node was frozen with its frames.
+                        gc.unfreeze()
+                        gc.collect()
                     fault = running.controller.faulted and running.controller.stop_reason
                 finally:
                     running.close()
@@ -79,14 +82,10 @@ def _spin(running: PolicyNode, done: threading.Event, *, reconnect: bool) -> boo
     if done.is_set():
         return True
     # Either a full collection of the model's objects or a long turn of the worker would make a command late.
-    gc.collect()
     gc.freeze()
     sys.setswitchinterval(0.0005)
-    try:
-        with suppress(LostPortError) if reconnect else nullcontext():
-            spin(running.node, done)
-    finally:
-        gc.unfreeze()
+    with suppress(LostPortError) if reconnect else nullcontext():
+        spin(running.node, done)
     return done.is_set()
 
 
