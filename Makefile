@@ -22,7 +22,7 @@ test-gazebo: .venv-gazebo/installed .venv/dev.installed
 	test/gazebo/with-gazebo $(BIN)/pytest -m gazebo test/gazebo
 
 test-libero: .venv-libero/installed
-	.venv-libero/bin/pytest -m libero test/sim/test_libero_simulator.py
+	.venv-libero/bin/pytest -m libero test/evaluation/test_libero_simulator.py
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check

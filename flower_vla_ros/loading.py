@@ -5,8 +5,8 @@ import sys
 from typing import Any
 
 from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.models.io.hub import locate
 from flower_vla_ros.models.openvla.files import is_openvla
-from flower_vla_ros.models.sources import locate
 from flower_vla_ros.policy import Policy
 
 
@@ -38,7 +38,7 @@ def load_policy(
     named = {"stats": stats, "preset": preset, "action_space": action_space, "frequency": frequency, "prompt": prompt}
     settings = {name: value for name, value in (named | options).items() if value is not None}
     if is_remote(checkpoint):
-        from flower_vla_ros.serving.client import connect
+        from flower_vla_ros.remote.client import connect
 
         placing = {name: value for name, value in (("device", device), ("dtype", dtype)) if value not in (None, "auto")}
         return connect(os.fspath(checkpoint), settings | placing)

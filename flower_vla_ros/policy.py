@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import Field, model_validator
 
-from flower_vla_ros.documents import Frozen
+from flower_vla_ros.common.config_files import Frozen
+from flower_vla_ros.common.limits import MAX_IMAGE_SIDE, MAX_INSTRUCTION_CHARACTERS
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.sizes import MAX_IMAGE_SIDE, MAX_INSTRUCTION_CHARACTERS
 
 Image = NDArray[np.uint8]
 Floats = NDArray[np.floating[Any]]

@@ -5,7 +5,8 @@ import threading
 
 import pytest
 
-from flower_vla_ros.environment import isolated_environment
+from flower_vla_ros.common.environment import isolated_environment
+from flower_vla_ros.remote.protocol import TOKEN_VARIABLE
 
 os.environ.update(isolated_environment())
 
@@ -35,3 +36,17 @@ def stand_in_cuda(monkeypatch):
     from support.cuda import stand_in_for_cuda
 
     stand_in_for_cuda(monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def _no_token_of_the_user(monkeypatch):
+    monkeypatch.delenv(TOKEN_VARIABLE, raising=False)
+
+
+@pytest.fixture
+def echo():
+    from support.serving import Echo
+
+    policy = Echo()
+    yield policy
+    policy.release.set()

@@ -13,7 +13,7 @@ from typer.main import get_command
 
 import flower_vla_ros
 from flower_vla_ros.cli import build_app
-from flower_vla_ros.parameters import Parameters, read_settings
+from flower_vla_ros.control.parameters import Parameters, read_settings
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -67,8 +67,8 @@ def anchors(page):
 @pytest.fixture(scope="module")
 def generated(tmp_path_factory):
     """A small checkpoint for each owner's hub ids."""
-    from flower_vla_ros.models.flower import generated as flower
-    from flower_vla_ros.models.openvla import generated as openvla
+    from flower_vla_ros.models.flower import random_weights as flower
+    from flower_vla_ros.models.openvla import random_weights as openvla
 
     families = {"mbreuss": flower, "openvla": openvla}
     return {

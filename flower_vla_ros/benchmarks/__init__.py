@@ -13,9 +13,9 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field
 
-from flower_vla_ros.documents import Frozen
+from flower_vla_ros.common.config_files import Frozen
+from flower_vla_ros.common.limits import MAX_IMAGE_SIDE
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.sizes import MAX_IMAGE_SIDE
 
 SUITES = (
     "model",

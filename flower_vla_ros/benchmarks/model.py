@@ -24,8 +24,8 @@ GIB = 1 << 30
 def write_checkpoint(folder: Path, settings: Settings) -> dict[str, Any]:
     """Writes the checkpoint, and returns the options that load it as `settings` ask."""
     from flower_vla_ros.models.devices import choose_device, choose_dtype
-    from flower_vla_ros.models.flower.generated import write_generated_checkpoint
-    from flower_vla_ros.models.flower.presets import DATA_SETS
+    from flower_vla_ros.models.flower.random_weights import write_generated_checkpoint
+    from flower_vla_ros.models.flower.upstream.presets import DATA_SETS
 
     choose_dtype(settings.dtype, choose_device(settings.device))
     options = settings.model_dump(include={"device", "dtype", "image_size", "frames", "chunk_length", "guidance"})
@@ -76,7 +76,7 @@ def _measure(name: str, folder: Path, options: dict[str, Any], settings: Setting
     started = time.perf_counter()
     policy: Any = load_policy(folder, **options)
 
-    from flower_vla_ros.models.flower.generated import INSTRUCTION
+    from flower_vla_ros.models.flower.random_weights import INSTRUCTION
 
     spec, random, batch = policy.spec, np.random.default_rng(0), settings.batch
     shape = (spec.frames, settings.camera_height, settings.camera_width, 3)

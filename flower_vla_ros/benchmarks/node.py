@@ -25,18 +25,18 @@ from trajectory_msgs.msg import JointTrajectory
 
 from flower_vla_ros.benchmarks import Report, Settings, in_new_process, percentiles_ms, processor
 from flower_vla_ros.benchmarks.model import write_checkpoint
-from flower_vla_ros.environment import isolated_environment
+from flower_vla_ros.bringup import run_node
+from flower_vla_ros.common.environment import isolated_environment
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.launching import run_node
 from flower_vla_ros.loading import load_policy
 from flower_vla_ros.policy import ActionChunk, Observation, Policy, PolicySpec
 from flower_vla_ros.policy import Image as Pixels
-from flower_vla_ros.robots.mapping import describe_actions, describe_state
+from flower_vla_ros.robots.action_map import describe_actions, describe_state
+from flower_vla_ros.robots.command_topics import BASE, stamp_ns
 from flower_vla_ros.robots.profile import Profile, load_profile
-from flower_vla_ros.robots.streams import BASE, stamp_ns
 from flower_vla_ros.ros.runtime import LATCHED, ros_context
-from flower_vla_ros.sim.scenes import TASKS, draw_layout, episode_random
-from flower_vla_ros.sim.world import STEP_NS, World
+from flower_vla_ros.sim.mujoco.world import STEP_NS, World
+from flower_vla_ros.sim.tasks import TASKS, draw_layout, episode_random
 
 _TASK = TASKS["bimanual-pick"]
 _CAMERA_RATE_HZ = 30
@@ -75,7 +75,7 @@ class _Turning(Policy):
 def _run_node(robot: Path, checkpoint: Path, options: dict[str, Any], durations: Any, rtc: bool) -> None:
     import torch
 
-    from flower_vla_ros.models.flower.generated import INSTRUCTION
+    from flower_vla_ros.models.flower.random_weights import INSTRUCTION
 
     torch.set_num_threads(max(torch.get_num_threads() - 1, 1))
     policy = _Turning(load_policy(checkpoint, **options), load_profile(robot), durations, rtc=rtc)

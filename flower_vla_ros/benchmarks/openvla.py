@@ -19,7 +19,7 @@ _SHOWN = {"size", "camera_width", "camera_height", "batch"}
 
 def _write_checkpoint(folder: Path, settings: Settings) -> None:
     from flower_vla_ros.models.devices import choose_device, choose_dtype
-    from flower_vla_ros.models.openvla.generated import write_generated_checkpoint
+    from flower_vla_ros.models.openvla.random_weights import write_generated_checkpoint
 
     choose_dtype(settings.dtype, choose_device(settings.device))
     write_generated_checkpoint(folder, small=settings.size == "small")
@@ -30,7 +30,7 @@ def _measure(folder: Path, fast: bool, settings: Settings) -> tuple[dict[str, An
     started = time.perf_counter()
     policy: Any = load_policy(folder, device=settings.device, dtype=settings.dtype, stats="bridge_orig", fast=fast)
 
-    from flower_vla_ros.models.openvla.generated import INSTRUCTION
+    from flower_vla_ros.models.openvla.random_weights import INSTRUCTION
 
     frame = np.random.default_rng(0).integers(0, 256, (settings.camera_height, settings.camera_width, 3), np.uint8)
     predict = partial(policy.predict_batch, [Observation({"primary": frame}, INSTRUCTION)] * settings.batch)

@@ -18,11 +18,11 @@ from flower_vla_ros.benchmarks import Report, Settings, in_new_process, percenti
 from flower_vla_ros.benchmarks.model import DEFAULT_RUNS, write_checkpoint
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import ActionChunk, Image, Observation, Policy, PolicySpec
+from flower_vla_ros.remote.client import ClientOptions, RemotePolicy
+from flower_vla_ros.remote.protocol import Query
 from flower_vla_ros.serving import settings as serving
-from flower_vla_ros.serving.client import ClientOptions, RemotePolicy
-from flower_vla_ros.serving.hosting import Hosted, load, powers_of_two
-from flower_vla_ros.serving.protocol import Query
 from flower_vla_ros.serving.server import bind, run_server
+from flower_vla_ros.serving.warm_up import Hosted, load, powers_of_two
 
 _INSTANT_RUNS_A_RUN = 50
 _PATIENT = ClientOptions(deadline_s=600)
@@ -53,7 +53,7 @@ def _serve(settings: serving.Settings, instant: PolicySpec | None, pipe: Connect
         else:
             import torch
 
-            from flower_vla_ros.models.flower.generated import INSTRUCTION
+            from flower_vla_ros.models.flower.random_weights import INSTRUCTION
 
             hosted = load(settings)
             device = hosted.policy.program.device  # type: ignore[attr-defined]

@@ -38,7 +38,7 @@ def command(
     from rich.table import Table
 
     from flower_vla_ros.benchmarks import SUITES, Settings
-    from flower_vla_ros.documents import validate
+    from flower_vla_ros.common.config_files import validate
 
     if suite not in SUITES:
         raise FlowerError(f"There is no benchmark {suite!r}. Choose one of {', '.join(SUITES)}.")

@@ -38,10 +38,10 @@ def command(
     from rich.console import Console
     from rich.table import Table
 
-    from flower_vla_ros.parameters import resolve
+    from flower_vla_ros.control.parameters import resolve
     from flower_vla_ros.robots.profile import load_profile
-    from flower_vla_ros.ros.check import check_graph
     from flower_vla_ros.ros.node import command_line_parameters
+    from flower_vla_ros.ros.preflight import check_graph
     from flower_vla_ros.ros.runtime import ros_context
 
     with ros_context(ros_arguments()):

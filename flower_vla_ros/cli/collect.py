@@ -24,9 +24,9 @@ def command(
     from rich.console import Console
     from rich.progress import track
 
-    from flower_vla_ros.sim.bag import new_bag
-    from flower_vla_ros.sim.collection import Collector
-    from flower_vla_ros.sim.scenes import find_task
+    from flower_vla_ros.sim.demos.bag_writer import new_bag
+    from flower_vla_ros.sim.demos.collect import Collector
+    from flower_vla_ros.sim.tasks import find_task
 
     chosen = find_task(task)
     collector = Collector(chosen, action_space, size, masks=masks, mishap_share=mishaps)

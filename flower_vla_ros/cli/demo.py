@@ -26,8 +26,8 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Watch the bundled policy pick cubes in the simulator, over real ROS 2 topics on this machine only."""
-    from flower_vla_ros.environment import isolated_environment
-    from flower_vla_ros.launching import run_node
+    from flower_vla_ros.bringup import run_node
+    from flower_vla_ros.common.environment import isolated_environment
 
     os.environ.update(isolated_environment())
     if checkpoint == "demo":

@@ -40,11 +40,11 @@ def command(
     from rich.console import Console
     from rich.progress import track
 
-    from flower_vla_ros.documents import validate
-    from flower_vla_ros.sim.evaluation import evaluate
-    from flower_vla_ros.sim.results import Results, summarise
-    from flower_vla_ros.sim.runners import expand_tasks
-    from flower_vla_ros.sim.trials import Conditions
+    from flower_vla_ros.common.config_files import validate
+    from flower_vla_ros.evaluation.evaluate import evaluate
+    from flower_vla_ros.evaluation.results import Results, summarise
+    from flower_vla_ros.evaluation.rollout import Conditions
+    from flower_vla_ros.evaluation.runners import expand_tasks
 
     chosen = {name: given[name] for name in Conditions.model_fields if given[name] != "" or name == "checkpoint"}
     conditions = validate(Conditions, chosen, "The options")

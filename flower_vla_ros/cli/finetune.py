@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from flower_vla_ros.documents import validate
+from flower_vla_ros.common.config_files import validate
+from flower_vla_ros.common.limits import ACTION_SPACES
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.sizes import ACTION_SPACES
 from flower_vla_ros.training.settings import Data, Machine, Selection, Settings
 
 _OWN_ROBOT = re.compile(rf"(?P<robot>.+?)(:(?P<space>{'|'.join(ACTION_SPACES)}))?=(?P<path>.+)", re.DOTALL)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 if TYPE_CHECKING:
-    from flower_vla_ros.parameters import Parameters
+    from flower_vla_ros.control.parameters import Parameters
     from flower_vla_ros.policy import Policy
 
 Robot = Annotated[str, Option(help="A shipped profile's name, or a profile's path.")]
@@ -28,7 +28,7 @@ Json = Annotated[bool, Option("--json", help="Print the figures as JSON, and not
 
 def given(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The node parameters that a command's arguments set. Options win over name:=value, and that over the file."""
-    from flower_vla_ros.parameters import Parameters, read_parameter_file, read_settings
+    from flower_vla_ros.control.parameters import Parameters, read_parameter_file, read_settings
 
     values = read_settings(arguments["settings"] or ()) | {
         name: value for name, value in arguments.items() if name in Parameters.model_fields and value not in ("", None)
@@ -39,8 +39,8 @@ def given(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 def load(parameters: "Parameters") -> "Policy | None":
     """The checkpoint's policy; None without one."""
+    from flower_vla_ros.control.parameters import LOCKSTEP_DEADLINE_S
     from flower_vla_ros.loading import is_remote, load_policy
-    from flower_vla_ros.parameters import LOCKSTEP_DEADLINE_S
     from flower_vla_ros.robots.profile import load_profile
 
     if not parameters.checkpoint:

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from flower_vla_ros.cli import options
 from flower_vla_ros.cli.finetune import Exclude, IncludePolicy, Instruction, Namespace
-from flower_vla_ros.documents import validate
+from flower_vla_ros.common.config_files import validate
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.training.settings import Selection
 
@@ -42,10 +42,10 @@ def command(
 
     from rich.console import Console
 
-    from flower_vla_ros.parameters import Parameters
+    from flower_vla_ros.control.parameters import Parameters
+    from flower_vla_ros.data.open import find_recordings
+    from flower_vla_ros.evaluation.replay import Replay
     from flower_vla_ros.robots.profile import load_profile
-    from flower_vla_ros.training.recordings import find_recordings
-    from flower_vla_ros.training.replay import Replay
     from flower_vla_ros.training.report import progress_bar
 
     plot = plot or next(path for path in (Path(f"runs/replay-{n}.png") for n in count(1)) if not path.exists())

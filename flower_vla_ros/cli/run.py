@@ -30,6 +30,6 @@ def command(
     """Run the policy node; --ros-args may follow. With no robot, the bundled policy drives the bundled simulator."""
     given = options.given(locals())
 
-    from flower_vla_ros.launching import run_node
+    from flower_vla_ros.bringup import run_node
 
     run_node(given, options.load, ros_arguments())

@@ -34,9 +34,9 @@ def command(
     gpus_per_replica: Annotated[float | None, Option(min=0, max=1, help="By default 1, if Ray has GPUs.")] = None,
 ) -> None:
     """Serve a policy to the node, and to openpi's and OpenVLA's clients. Needs no ROS."""
-    from flower_vla_ros.serving.hosting import load
     from flower_vla_ros.serving.server import bind, run_server
     from flower_vla_ros.serving.settings import checked_settings
+    from flower_vla_ros.serving.warm_up import load
 
     model = {"preset": preset, "stats": stats, "action_space": action_space, "device": device, "dtype": dtype}
     settings = checked_settings(
@@ -61,7 +61,7 @@ def command(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         if replicas or ray_address or gpus_per_replica is not None:
-            from flower_vla_ros.serving.fleet import fleet
+            from flower_vla_ros.serving.ray_serve import fleet
 
             with fleet(settings, replicas or 1, ray_address or None, gpus_per_replica) as url:
                 # Ray has put in a handler of its own, which would leave the replicas of a cluster running.

@@ -33,13 +33,13 @@ def command(
     if gazebo and gif:
         raise FlowerError("Only MuJoCo draws a GIF. Drop --gif, and record overview_camera/image_raw.")
 
-    from flower_vla_ros.documents import validate
+    from flower_vla_ros.common.config_files import validate
     from flower_vla_ros.ros.runtime import interruption, ros_context, spin
 
     with interruption() as done:
-        from flower_vla_ros.sim.films import check_gif_path, write_gif
-        from flower_vla_ros.sim.lockstep import LockstepSim
-        from flower_vla_ros.sim.node import Settings, SimNode
+        from flower_vla_ros.sim.ros.lockstep import LockstepSim
+        from flower_vla_ros.sim.ros.node import Settings, SimNode
+        from flower_vla_ros.sim.video import check_gif_path, write_gif
 
         settings = validate(Settings, {name: given[name] for name in Settings.model_fields}, "The options")
         if gif:

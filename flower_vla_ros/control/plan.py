@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from flower_vla_ros.control.motion import Motion
+from flower_vla_ros.control.limits.command_limiter import Motion
 from flower_vla_ros.policy import Floats
-from flower_vla_ros.robots.mapping import ActionMap
-from flower_vla_ros.robots.streams import BASE, TWIST, Values
+from flower_vla_ros.robots.action_map import ActionMap
+from flower_vla_ros.robots.command_topics import BASE, TWIST, Values
 
 
 @dataclass(frozen=True, eq=False)

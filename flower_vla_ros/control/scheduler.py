@@ -9,12 +9,12 @@ from typing import Literal
 import numpy as np
 from pydantic import Field
 
-from flower_vla_ros.control.inputs import Snapshot
+from flower_vla_ros.common.config_files import Frozen
 from flower_vla_ros.control.plan import Plan
-from flower_vla_ros.documents import Frozen
+from flower_vla_ros.control.sensor_buffer import Snapshot
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import ActionChunk, Floats, Policy
-from flower_vla_ros.robots.mapping import ActionMap
+from flower_vla_ros.robots.action_map import ActionMap
 
 Mode = Literal["auto", "sync", "async", "average", "rtc"]
 _LATE_CHUNKS_TO_STOP = 3

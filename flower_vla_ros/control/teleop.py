@@ -3,8 +3,8 @@
 import math
 
 from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.robots.command_topics import POSE, TWIST, VELOCITIES, TeleopStream, Values
 from flower_vla_ros.robots.profile import CARTESIAN, Profile
-from flower_vla_ros.robots.streams import POSE, TWIST, VELOCITIES, TeleopStream, Values
 from flower_vla_ros.robots.urdf import Pose
 
 

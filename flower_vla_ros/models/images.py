@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flower_vla_ros.models.resampling import filter_weights, lanczos, stretch
+from flower_vla_ros.common.resize import filter_weights, lanczos, stretch
 
 
 def lanczos_weights(inputs: int, outputs: int, device: torch.device) -> Tensor:

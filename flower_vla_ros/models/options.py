@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from flower_vla_ros.documents import FrozenT, validate
+from flower_vla_ros.common.config_files import FrozenT, validate
 from flower_vla_ros.errors import FlowerError
 
 

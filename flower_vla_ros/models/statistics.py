@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 from pydantic import AliasChoices, ConfigDict, Field, model_validator
 
-from flower_vla_ros.documents import Frozen, read_json
+from flower_vla_ros.common.config_files import Frozen, read_json
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import Floats
 

@@ -8,12 +8,12 @@ from typing import Literal
 
 from pydantic import Field, model_validator
 
-from flower_vla_ros.documents import Frozen, read_yaml, validate
-from flower_vla_ros.environment import CONFIG
+from flower_vla_ros.common.config_files import Frozen, read_yaml, validate
+from flower_vla_ros.common.environment import CONFIG
+from flower_vla_ros.common.limits import ACTION_SPACES
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.robots.parts import Base, Camera, DataSet, EndEffector, Gripper, Joint, JointStates, Safety, Teleop
-from flower_vla_ros.robots.streams import BASE, GOAL_TYPES, POSE, TOPIC_PATTERN, TWIST, Output, Stroke
-from flower_vla_ros.sizes import ACTION_SPACES
+from flower_vla_ros.robots.command_topics import BASE, GOAL_TYPES, POSE, TOPIC_PATTERN, TWIST, Output, Stroke
+from flower_vla_ros.robots.schema import Base, Camera, DataSet, EndEffector, Gripper, Joint, JointStates, Safety, Teleop
 
 FORMAT_VERSION = 1
 CARTESIAN = frozenset(TWIST + POSE)

@@ -10,7 +10,7 @@ from scipy.spatial.transform import Rotation
 
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import Floats
-from flower_vla_ros.robots.streams import POSE, Values
+from flower_vla_ros.robots.command_topics import POSE, Values
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import numpy as np
 from diagnostic_msgs.msg import DiagnosticArray, DiagnosticStatus, KeyValue
 from rclpy.node import Node
 
-from flower_vla_ros.control.controller import Controller
-from flower_vla_ros.robots.streams import stamp_ns
+from flower_vla_ros.control.supervisor import Controller
+from flower_vla_ros.robots.command_topics import stamp_ns
 from flower_vla_ros.ros.inputs import now
 from flower_vla_ros.ros.runtime import report_publisher
 from flower_vla_ros.ros.subscriptions import MatchedSubscription

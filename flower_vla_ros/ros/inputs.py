@@ -10,11 +10,11 @@ from rclpy.node import Node
 from sensor_msgs.msg import CompressedImage, Image, JointState, Joy
 from std_msgs.msg import Bool, String
 
-from flower_vla_ros.control.controller import Controller, Now
+from flower_vla_ros.control.supervisor import Controller, Now
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.robots.images import check_image, decode_image
-from flower_vla_ros.robots.parts import Button, JointStates
-from flower_vla_ros.robots.streams import Stream, TeleopStream, named_positions, stamp_ns
+from flower_vla_ros.robots.command_topics import Stream, TeleopStream, named_positions, stamp_ns
+from flower_vla_ros.robots.image_decoding import check_image, decode_image
+from flower_vla_ros.robots.schema import Button, JointStates
 from flower_vla_ros.robots.urdf import Pose
 from flower_vla_ros.ros.subscriptions import MatchedSubscription, interface
 

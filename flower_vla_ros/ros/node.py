@@ -13,17 +13,17 @@ from rclpy.parameter import Parameter
 from std_msgs.msg import String
 from std_srvs.srv import Trigger
 
-from flower_vla_ros.control.controller import Controller, Now
+from flower_vla_ros.control.parameters import NODE_NAME, Parameters
+from flower_vla_ros.control.supervisor import Controller, Now
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.parameters import NODE_NAME, Parameters
 from flower_vla_ros.policy import ActionChunk, Policy
+from flower_vla_ros.robots.command_topics import Values
 from flower_vla_ros.robots.profile import Profile
-from flower_vla_ros.robots.streams import Values
 from flower_vla_ros.ros.diagnostics import Diagnostics
-from flower_vla_ros.ros.displays import Displays
 from flower_vla_ros.ros.inputs import InputTopics, now
 from flower_vla_ros.ros.outputs import CommandOutputs
 from flower_vla_ros.ros.runtime import LATCHED, STEADY, report_publisher
+from flower_vla_ros.ros.visualization import Displays
 from flower_vla_ros.ros.worker import Answer, Worker
 
 _WATCH_PERIOD_S = 0.05

@@ -16,9 +16,9 @@ from rclpy.publisher import Publisher, PublisherEventCallbacks
 from rclpy.qos import DurabilityPolicy, QoSProfile
 from rclpy.signals import SignalHandlerOptions
 
-from flower_vla_ros.environment import transport_environment
+from flower_vla_ros.common.environment import transport_environment
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.ros.ports import PortWatch
+from flower_vla_ros.ros.fastdds import PortWatch
 
 LATCHED = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
 STEADY = Clock(clock_type=ClockType.STEADY_TIME)

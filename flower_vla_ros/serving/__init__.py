@@ -1,1 +1,1 @@
-"""The policy server and its client. The client imports neither torch nor the web server."""
+"""The policy server: it batches the requests of several robots onto one model."""

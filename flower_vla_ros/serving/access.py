@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from starlette.requests import HTTPConnection
 
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.serving.protocol import TOKEN_VARIABLE
+from flower_vla_ros.remote.protocol import TOKEN_VARIABLE
 from flower_vla_ros.serving.settings import Settings, digest, is_loopback
 
 

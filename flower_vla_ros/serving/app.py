@@ -18,15 +18,15 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import Policy
+from flower_vla_ros.remote.codec import pack, unpack
+from flower_vla_ros.remote.protocol import Metadata, Query
 from flower_vla_ros.serving.access import Gate, RefusedError
-from flower_vla_ros.serving.act import read_act
 from flower_vla_ros.serving.batching import Answer, Batcher
-from flower_vla_ros.serving.dialects import translate
-from flower_vla_ros.serving.hosting import Hosted
 from flower_vla_ros.serving.metrics import Metrics
-from flower_vla_ros.serving.protocol import Metadata, Query
+from flower_vla_ros.serving.openpi_adapters import translate
+from flower_vla_ros.serving.openvla_adapter import read_act
 from flower_vla_ros.serving.settings import Settings
-from flower_vla_ros.serving.wire import pack, unpack
+from flower_vla_ros.serving.warm_up import Hosted
 
 _CLOSED_ON_ERROR = 1011
 

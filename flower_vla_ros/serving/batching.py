@@ -11,9 +11,9 @@ import numpy as np
 
 from flower_vla_ros.errors import DeviceError, FlowerError
 from flower_vla_ros.policy import ActionChunk, Floats, Policy
+from flower_vla_ros.remote.protocol import Query
 from flower_vla_ros.serving.access import RefusedError
 from flower_vla_ros.serving.metrics import Metrics
-from flower_vla_ros.serving.protocol import Query
 from flower_vla_ros.serving.settings import Settings
 
 _log = logging.getLogger(__name__)

@@ -12,8 +12,8 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.serving.app import build_app
-from flower_vla_ros.serving.hosting import Hosted
 from flower_vla_ros.serving.settings import Settings
+from flower_vla_ros.serving.warm_up import Hosted
 
 
 class _ImpatientProtocol(H11Protocol):

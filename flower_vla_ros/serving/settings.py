@@ -9,11 +9,11 @@ from typing import Any
 
 from pydantic import Field, model_validator
 
-from flower_vla_ros.documents import Frozen, validate
+from flower_vla_ros.common.config_files import Frozen, validate
+from flower_vla_ros.common.limits import MAX_INSTRUCTION_CHARACTERS
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.serving.protocol import TOKEN_VARIABLE, read_token
-from flower_vla_ros.serving.wire import MAX_MESSAGE_BYTES
-from flower_vla_ros.sizes import MAX_INSTRUCTION_CHARACTERS
+from flower_vla_ros.remote.codec import MAX_MESSAGE_BYTES
+from flower_vla_ros.remote.protocol import TOKEN_VARIABLE, read_token
 
 MIN_TOKEN_CHARACTERS = 16
 

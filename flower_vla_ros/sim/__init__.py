@@ -1,1 +1,1 @@
-"""Two simulated robots, their tasks and experts. `scenes` imports no simulator."""
+"""Two simulated robots, their tasks and experts. `tasks` imports no simulator."""

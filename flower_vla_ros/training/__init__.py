@@ -1,1 +1,1 @@
-"""From recordings to samples, and from samples to a checkpoint."""
+"""Fine-tuning: from training samples to a checkpoint."""

@@ -13,19 +13,19 @@ import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 from rich.console import Console
 
+from flower_vla_ros.data.cache import Table, TableBuilder
+from flower_vla_ros.data.samples import check_excludes
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.devices import choose_dtype, enough_memory
 from flower_vla_ros.models.flower.checkpoint import check_entry, save_checkpoint
 from flower_vla_ros.training import report
-from flower_vla_ros.training.cache import Table, TableBuilder
-from flower_vla_ros.training.corpus import Corpus, Share
-from flower_vla_ros.training.layout import lay_out
-from flower_vla_ros.training.objective import Objective
-from flower_vla_ros.training.samples import check_excludes
+from flower_vla_ros.training.dataset import Corpus, Share
+from flower_vla_ros.training.init_model import build_network, open_start, widened
+from flower_vla_ros.training.loss import Objective
+from flower_vla_ros.training.policy_spec import lay_out
+from flower_vla_ros.training.run_dir import Workspace
 from flower_vla_ros.training.settings import Data, Machine, Selection, Settings
-from flower_vla_ros.training.start import build_network, open_start, widened
 from flower_vla_ros.training.trainer import Trainer
-from flower_vla_ros.training.workspace import Workspace
 
 REPORT, PLOT = "training.json", "loss.png"
 

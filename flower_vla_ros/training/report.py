@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 if TYPE_CHECKING:
-    from flower_vla_ros.training.corpus import Share
+    from flower_vla_ros.training.dataset import Share
 
 FORMAT_VERSION = 1
 _NAMED_EPISODES = 10

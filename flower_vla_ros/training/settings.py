@@ -5,8 +5,8 @@ from typing import Literal
 
 from pydantic import Field, PositiveInt, model_validator
 
-from flower_vla_ros.documents import Frozen
-from flower_vla_ros.sizes import MAX_IMAGE_SIDE
+from flower_vla_ros.common.config_files import Frozen
+from flower_vla_ros.common.limits import MAX_IMAGE_SIDE
 
 Size = Literal["tiny", "small", "base", "large"]
 Part = Literal["vlm", "vision", "embeddings"]

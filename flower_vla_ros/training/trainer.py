@@ -14,9 +14,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.devices import choose_dtype
-from flower_vla_ros.models.weights import SMALL_MODEL_PARAMETERS
-from flower_vla_ros.training.corpus import Corpus, Indices
-from flower_vla_ros.training.objective import Objective
+from flower_vla_ros.models.io.weights import SMALL_MODEL_PARAMETERS
+from flower_vla_ros.training.dataset import Corpus, Indices
+from flower_vla_ros.training.loss import Objective
 from flower_vla_ros.training.optimizers import build_optimizers, rate_share
 from flower_vla_ros.training.settings import Machine, Settings
 

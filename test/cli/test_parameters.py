@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from flower_vla_ros.environment import CONFIG, isolated_environment, transport_environment
+from flower_vla_ros.common.environment import CONFIG, isolated_environment, transport_environment
+from flower_vla_ros.control.parameters import Parameters, read_parameter_file, read_settings, resolve
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.parameters import Parameters, read_parameter_file, read_settings, resolve
 
 ROOT = Path(__file__).parents[2]
 

@@ -9,7 +9,7 @@ from support.loop import Loop
 from support.robots import POSE_OUTPUT, ScriptedPolicy, arm, mobile, spec_for
 
 from flower_vla_ros import FlowerError
-from flower_vla_ros.robots.streams import POSE, TWIST, VELOCITIES
+from flower_vla_ros.robots.command_topics import POSE, TWIST, VELOCITIES
 from flower_vla_ros.robots.urdf import Pose
 
 SAFETY = {"blend_s": 0.1, "emergency_stop": "estop"}

@@ -11,7 +11,7 @@ from support.processes import module
 from support.ros import patient, running_node
 
 from flower_vla_ros.robots.profile import load_profile
-from flower_vla_ros.sim.expert_policy import ExpertPolicy
+from flower_vla_ros.sim.demos.expert_policy import ExpertPolicy
 
 pytestmark = pytest.mark.gazebo
 

@@ -4,12 +4,12 @@ import threading
 
 import pytest
 
+from flower_vla_ros.bringup import simulator_arguments
+from flower_vla_ros.control.parameters import resolve
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.launching import simulator_arguments
-from flower_vla_ros.parameters import resolve
 from flower_vla_ros.robots.profile import load_profile
 from flower_vla_ros.sim.gazebo.programs import running_gazebo
-from flower_vla_ros.sim.node import Settings
+from flower_vla_ros.sim.ros.node import Settings
 
 
 def launch(**given):

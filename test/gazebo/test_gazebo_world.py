@@ -13,11 +13,11 @@ from support.gazebo import TASK, descendant, gazebo_sim
 from support.ros import ros_graph
 from trajectory_msgs.msg import JointTrajectory, JointTrajectoryPoint
 
-from flower_vla_ros.robots.streams import stamp_ns
+from flower_vla_ros.robots.command_topics import stamp_ns
 from flower_vla_ros.ros.runtime import LATCHED
-from flower_vla_ros.sim.drives import COMMAND_TIMEOUT_S
-from flower_vla_ros.sim.scenes import draw_layout, episode_random
-from flower_vla_ros.sim.world import World
+from flower_vla_ros.sim.mujoco.controllers import COMMAND_TIMEOUT_S
+from flower_vla_ros.sim.mujoco.world import World
+from flower_vla_ros.sim.tasks import draw_layout, episode_random
 
 pytestmark = pytest.mark.gazebo
 SEED = 3

@@ -16,11 +16,12 @@ from typer.testing import CliRunner
 from flower_vla_ros import FlowerError, Observation, load_policy
 from flower_vla_ros.benchmarks import model as benchmark
 from flower_vla_ros.cli import build_app
-from flower_vla_ros.models import devices, graphs
+from flower_vla_ros.models import devices
+from flower_vla_ros.models.accel import cuda_graphs
+from flower_vla_ros.models.accel.onednn import PackedLinear, can_pack
 from flower_vla_ros.models.flower import fast
 from flower_vla_ros.models.flower.policy import ChunkProgram
 from flower_vla_ros.models.flower.vlm import VisionLanguageModel
-from flower_vla_ros.models.packing import PackedLinear, can_pack
 
 CPU = torch.device("cpu")
 KINDS = {
@@ -53,7 +54,7 @@ def actions(policy, seed, batch=1, camera=(24, 40)):
 @pytest.mark.usefixtures("stand_in_cuda")
 def test_one_graph_serves_every_input_from_any_thread(folder):
     plain, policy = load_policy(folder, device="cpu", fast=False), load_policy(folder, device="cpu")
-    policy.runner = graphs.GraphRunner(policy.program, CPU)
+    policy.runner = cuda_graphs.GraphRunner(policy.program, CPU)
     with ThreadPoolExecutor(2) as threads:
         found = list(threads.map(lambda seed: actions(policy, seed), range(4)))
     assert_allclose(found, [actions(plain, seed) for seed in range(4)], atol=1e-5)
@@ -65,12 +66,12 @@ def test_one_graph_serves_every_input_from_any_thread(folder):
 
 @pytest.mark.usefixtures("stand_in_cuda")
 def test_graphs_make_room_together():
-    runner = graphs.GraphRunner(lambda inputs, factor: inputs["x"] * factor, CPU)
-    for factor in range(2, 2 + graphs.MAX_GRAPHS):
+    runner = cuda_graphs.GraphRunner(lambda inputs, factor: inputs["x"] * factor, CPU)
+    for factor in range(2, 2 + cuda_graphs.MAX_GRAPHS):
         assert [runner({"x": np.ones(1)}, each).item() for each in (1, factor)] == [1, factor]
-    assert RecordedGraph.captures == graphs.MAX_GRAPHS + 1
+    assert RecordedGraph.captures == cuda_graphs.MAX_GRAPHS + 1
     assert [runner({"x": np.full(1, 3.0)}, each).item() for each in (1, 2, 1)] == [3, 6, 3]
-    assert RecordedGraph.captures == graphs.MAX_GRAPHS + 3
+    assert RecordedGraph.captures == cuda_graphs.MAX_GRAPHS + 3
 
 
 @pytest.mark.usefixtures("stand_in_cuda")
@@ -80,11 +81,11 @@ def test_a_failed_capture_takes_the_other_graphs_with_it():
     def program(inputs):
         doubled = 2 * inputs["x"]
         large_runs.append(len(doubled) > 1)
-        if sum(large_runs[-1 - graphs.WARM_UP_RUNS :]) > graphs.WARM_UP_RUNS:
+        if sum(large_runs[-1 - cuda_graphs.WARM_UP_RUNS :]) > cuda_graphs.WARM_UP_RUNS:
             raise RuntimeError("in the capture")
         return doubled
 
-    runner = graphs.GraphRunner(program, CPU)
+    runner = cuda_graphs.GraphRunner(program, CPU)
     runner({"x": np.ones(1)})
     with pytest.raises(RuntimeError, match="in the capture"):
         runner({"x": np.ones(2)})
@@ -95,8 +96,10 @@ def test_a_failed_capture_takes_the_other_graphs_with_it():
 @pytest.mark.usefixtures("stand_in_cuda")
 def test_no_capture_is_under_way_while_a_new_runner_waits_for_the_device(monkeypatch):
     excluded = []
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda _: excluded.append(graphs.GraphRunner._capturing.locked()))
-    graphs.GraphRunner(torch.neg, CPU)
+    monkeypatch.setattr(
+        torch.cuda, "synchronize", lambda _: excluded.append(cuda_graphs.GraphRunner._capturing.locked())
+    )
+    cuda_graphs.GraphRunner(torch.neg, CPU)
     assert excluded == [True]
 
 
@@ -120,8 +123,8 @@ def test_blocks_compile_whole_and_once_for_any_instruction_or_camera(folder, mon
     monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: contextlib.nullcontext())
     policy, counter = load_policy(folder, device="cpu"), CompileCounter()
     expected = actions(policy, 0)
-    graphs.compile_blocks(policy.network.repeated_blocks(), counter)
-    policy.runner = graphs.GraphRunner(policy.program, CPU)
+    cuda_graphs.compile_blocks(policy.network.repeated_blocks(), counter)
+    policy.runner = cuda_graphs.GraphRunner(policy.program, CPU)
     assert_allclose(actions(policy, 0), expected, atol=1e-5)
     # Two stages of a convolution and a block, the encoder's layer, and one form for both flow blocks.
     assert counter.frame_count == 6
@@ -138,10 +141,10 @@ def test_a_failing_compiler_names_the_way_out(monkeypatch):
     block = torch.nn.Sequential(torch.nn.Tanh())
     compiled = torch.compile(lambda inputs: block(inputs["x"]), backend=backend)
     with pytest.raises(FlowerError, match=r"(?s)no C compiler.*compile=False.*TORCHDYNAMO_DISABLE=1"):
-        graphs.GraphRunner(compiled, CPU)({"x": np.ones(1)})
+        cuda_graphs.GraphRunner(compiled, CPU)({"x": np.ones(1)})
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
-    graphs.compile_blocks([block], backend)
-    assert graphs.GraphRunner(lambda inputs: block(inputs["x"]), CPU)({"x": np.zeros(1)}) == 0
+    cuda_graphs.compile_blocks([block], backend)
+    assert cuda_graphs.GraphRunner(lambda inputs: block(inputs["x"]), CPU)({"x": np.zeros(1)}) == 0
 
 
 @pytest.mark.skipif(not can_pack(CPU, torch.float32), reason="packed weights need an x86 processor")
@@ -178,9 +181,9 @@ def test_loading_refuses_a_blind_model_and_a_compiler_on_the_cpu(folder, monkeyp
 @pytest.mark.parametrize(("capability", "dtype"), [((7, 5), torch.float32), ((8, 6), torch.bfloat16)])
 def test_a_gpu_gets_the_precision_that_it_has(monkeypatch, capability, dtype):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    monkeypatch.setattr(graphs, "find_spec", lambda _: True)
+    monkeypatch.setattr(cuda_graphs, "find_spec", lambda _: True)
     assert devices.choose_dtype(None, torch.device("cuda")) == dtype
-    assert graphs.can_compile(torch.device("cuda")) == (dtype == torch.bfloat16)
+    assert cuda_graphs.can_compile(torch.device("cuda")) == (dtype == torch.bfloat16)
 
 
 @pytest.mark.usefixtures("stand_in_cuda")
@@ -189,7 +192,7 @@ def test_a_full_gpu_names_the_way_out(folder, monkeypatch):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has 1.5 GiB free. See...")
 
     with pytest.raises(FlowerError, match=r"1\.5 GiB free\. End.*--max-batch"):
-        graphs.GraphRunner(allocate, CPU)({"x": np.ones(1)})
+        cuda_graphs.GraphRunner(allocate, CPU)({"x": np.ones(1)})
     monkeypatch.setattr(torch.Tensor, "to", allocate)
     with pytest.raises(FlowerError, match=r"2\.00 GiB.*another device"):
         load_policy(folder)
@@ -206,7 +209,7 @@ def test_a_gpu_with_too_old_a_driver_is_refused(monkeypatch):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-3), ("bfloat16", 0.03)])
 def test_a_gpu_gives_the_cpus_actions(folder, dtype, tolerance):
     plain = load_policy(folder, device="cpu", fast=False)
-    policy = load_policy(folder, device="cuda", dtype=dtype, compile=graphs.can_compile(torch.device("cuda")))
+    policy = load_policy(folder, device="cuda", dtype=dtype, compile=cuda_graphs.can_compile(torch.device("cuda")))
     with ThreadPoolExecutor(1) as thread:
         for seed, batch in ((0, 1), (1, 1), (2, 3), (3, 1)):
             found = thread.submit(actions, policy, seed, batch).result()

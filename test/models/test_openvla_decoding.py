@@ -17,13 +17,13 @@ from typer.testing import CliRunner
 from flower_vla_ros import FlowerError, Observation, load_policy
 from flower_vla_ros.benchmarks import openvla as benchmark
 from flower_vla_ros.cli import build_app
-from flower_vla_ros.models import graphs
+from flower_vla_ros.models.accel import cuda_graphs
+from flower_vla_ros.models.accel.self_test import probe_image
 from flower_vla_ros.models.openvla import fast
 from flower_vla_ros.models.openvla.decoding import PassProgram
-from flower_vla_ros.models.openvla.generated import write_generated_checkpoint
-from flower_vla_ros.models.openvla.pictures import Processor
-from flower_vla_ros.models.probe import probe_image
-from flower_vla_ros.serving.hosting import Hosted
+from flower_vla_ros.models.openvla.preprocessing import Processor
+from flower_vla_ros.models.openvla.random_weights import write_generated_checkpoint
+from flower_vla_ros.serving.warm_up import Hosted
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +86,7 @@ def test_no_row_depends_on_its_batch(policy, greedy):
 @pytest.mark.usefixtures("stand_in_cuda")
 def test_two_graphs_serve_every_usual_input_from_any_thread(load, policy, greedy):
     graphed = load()
-    graphed.decoder.run_with(graphs.GraphRunner)
+    graphed.decoder.run_with(cuda_graphs.GraphRunner)
     with ThreadPoolExecutor(2) as threads:
         assert_array_equal(list(threads.map(lambda seed: graphed.generate([observed(seed)])[0], range(4))), greedy[:4])
     assert RecordedGraph.captures == 2
@@ -101,7 +101,7 @@ def test_two_graphs_serve_every_usual_input_from_any_thread(load, policy, greedy
 @pytest.mark.usefixtures("stand_in_cuda")
 def test_a_servers_warm_up_leaves_no_batch_size_to_capture(load):
     graphed = load()
-    graphed.decoder.run_with(graphs.GraphRunner)
+    graphed.decoder.run_with(cuda_graphs.GraphRunner)
     Hosted(graphed, None, False, (1, 2)).warm_up()
     captures = RecordedGraph.captures
     for count in (1, 2):
@@ -128,12 +128,12 @@ def test_blocks_compile_whole_and_once_for_any_instruction_or_camera(load, monke
     monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: contextlib.nullcontext())
     policy, counter = load(), CompileCounter()
     expected = [fast._probe(policy, seed, seed) for seed in (0, 5)]
-    graphs.compile_blocks(policy.decoder.network.repeated_blocks(), counter)
-    policy.decoder.run_with(graphs.GraphRunner)
+    cuda_graphs.compile_blocks(policy.decoder.network.repeated_blocks(), counter)
+    policy.decoder.run_with(cuda_graphs.GraphRunner)
     assert_allclose(fast._probe(policy, 0, 0), expected[0], atol=1e-5)
     # Each tower's block, and Llama's for the prompt and for a draft.
     assert counter.frame_count == 4
-    policy.decoder.run_with(graphs.GraphRunner)
+    policy.decoder.run_with(cuda_graphs.GraphRunner)
     assert_allclose(fast._probe(policy, 5, 5), expected[1], atol=1e-5)
     assert counter.frame_count == 4
 
@@ -141,13 +141,13 @@ def test_blocks_compile_whole_and_once_for_any_instruction_or_camera(load, monke
 @pytest.mark.usefixtures("stand_in_cuda")
 def test_the_probe_passes_a_sound_graph_and_refuses_a_stale_one(load, monkeypatch):
     monkeypatch.setattr(fast, "can_capture", lambda _: True)
-    assert isinstance(load().decoder.runner, graphs.GraphRunner)
-    replay = graphs._Graph.replay
+    assert isinstance(load().decoder.runner, cuda_graphs.GraphRunner)
+    replay = cuda_graphs._Graph.replay
 
     def replay_without_positions(graph, arrays, stream):
         return replay(graph, {name: array for name, array in arrays.items() if name != "positions"}, stream)
 
-    monkeypatch.setattr(graphs._Graph, "replay", replay_without_positions)
+    monkeypatch.setattr(cuda_graphs._Graph, "replay", replay_without_positions)
     with pytest.raises(FlowerError, match="fast path differs"):
         load()
 
@@ -164,7 +164,7 @@ def test_loading_refuses_a_blind_model_and_a_compiler_on_the_cpu(load, monkeypat
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 def test_a_gpu_gives_the_cpus_tokens(load, greedy, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    policy = load(device="cuda", dtype="float32", compile=graphs.can_compile(torch.device("cuda")))
+    policy = load(device="cuda", dtype="float32", compile=cuda_graphs.can_compile(torch.device("cuda")))
     with ThreadPoolExecutor(1) as thread:
         for seeds in ([0], [1], [2, 3, 4], [5]):
             assert_array_equal(thread.submit(policy.generate, [*map(observed, seeds)]).result(), greedy[seeds])

@@ -13,19 +13,19 @@ from safetensors.torch import load_file, save_file
 from support.openvla import edit
 
 from flower_vla_ros import FlowerError, Observation, load_policy
-from flower_vla_ros.models import sources
-from flower_vla_ros.models.openvla import generated
+from flower_vla_ros.models.accel.self_test import probe_image
+from flower_vla_ros.models.io import hub
+from flower_vla_ros.models.openvla import random_weights
 from flower_vla_ros.models.openvla.files import CONFIG, INDEX, PROCESSOR, SHARDS, STATISTICS, WEIGHTS
-from flower_vla_ros.models.openvla.layout import HEAD, TOWERS
+from flower_vla_ros.models.openvla.tensor_names import HEAD, TOWERS
 from flower_vla_ros.models.openvla.text import PROMPTS
-from flower_vla_ros.models.probe import probe_image
-from flower_vla_ros.robots.mapping import ActionMap, describe_actions
+from flower_vla_ros.remote.codec import array_to_json
+from flower_vla_ros.robots.action_map import ActionMap, describe_actions
 from flower_vla_ros.robots.profile import load_profile
-from flower_vla_ros.serving.act import read_act
-from flower_vla_ros.serving.wire import array_to_json
+from flower_vla_ros.serving.openvla_adapter import read_act
 
 FRAME = probe_image(48, 64, 0)
-SEEN = Observation({"primary": FRAME}, generated.INSTRUCTION)
+SEEN = Observation({"primary": FRAME}, random_weights.INSTRUCTION)
 OWN = {"action": {"q01": [-1] * 7, "q99": [3] * 7}}
 SHARD = "model-00001-of-00003.safetensors"
 
@@ -33,8 +33,8 @@ SHARD = "model-00001-of-00003.safetensors"
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(generated, "SHARD_PARAMETERS", 1_000_000)
-        return generated.write_generated_checkpoint(tmp_path_factory.mktemp("openvla"), small=True)
+        patch.setattr(random_weights, "SHARD_PARAMETERS", 1_000_000)
+        return random_weights.write_generated_checkpoint(tmp_path_factory.mktemp("openvla"), small=True)
 
 
 @pytest.fixture
@@ -81,7 +81,7 @@ def test_a_hub_id_implies_its_preset_and_downloads_only_what_it_needs(folder, tm
             shutil.copy(path, cache)
         return cache
 
-    monkeypatch.setattr(sources, "download", download)
+    monkeypatch.setattr(hub, "download", download)
     (folder / "training_state.pt").touch()
     write(folder / STATISTICS, {"libero_10_no_noops": OWN, "other": OWN})
     with pytest.raises(FlowerError, match="no action statistics named 'libero_goal'"):
@@ -198,7 +198,7 @@ def test_one_tower_has_a_projector_of_two_layers(folder):
     as_one_file(folder, one_tower)
     with pytest.raises(FlowerError, match="normalises for 2 towers"):
         load(folder)
-    edit(folder / PROCESSOR, **{key: value[:1] for key, value in generated.PROCESSOR.items() if key.endswith("s")})
+    edit(folder / PROCESSOR, **{key: value[:1] for key, value in random_weights.PROCESSOR.items() if key.endswith("s")})
     assert load(folder, fast=True).predict(SEEN).actions.shape == (1, 7)
 
 

@@ -10,16 +10,16 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support.openvla import CASES, DATA, NORMALISATION, arrays, case_weights, read, recorded_tokenizer, write_case
 
 from flower_vla_ros import FlowerError, Observation, load_policy
+from flower_vla_ros.common.resize import stretch
 from flower_vla_ros.errors import NoActionError
-from flower_vla_ros.models.openvla import pictures, text
+from flower_vla_ros.models.io.weights import Stored, skeleton
+from flower_vla_ros.models.openvla import preprocessing, text
 from flower_vla_ros.models.openvla.checkpoint import Description
 from flower_vla_ros.models.openvla.config import OpenVlaConfig
-from flower_vla_ros.models.openvla.generated import PROCESSOR
-from flower_vla_ros.models.openvla.layout import network_weights, published_shapes
 from flower_vla_ros.models.openvla.network import OpenVlaNetwork
-from flower_vla_ros.models.resampling import stretch
+from flower_vla_ros.models.openvla.random_weights import PROCESSOR
+from flower_vla_ros.models.openvla.tensor_names import network_weights, published_shapes
 from flower_vla_ros.models.statistics import Statistics
-from flower_vla_ros.models.weights import Stored, skeleton
 
 IMAGES = np.load(DATA / "images.npz")
 FAULTS = {"early_eos": "ended its answer early: for z", "out_of_range": "left the action range: for x"}
@@ -80,23 +80,23 @@ def test_the_libero_preset_takes_the_simulators_frame_even_in_bfloat16(tmp_path)
 
 @pytest.mark.parametrize("name", ["libero", "bridge"])
 def test_each_evaluation_step(name):
-    raw = pictures.evaluation_steps(IMAGES[f"{name}_raw"], ["rotate"] if name == "libero" else [], 224)
-    assert_array_equal(pictures.jpeg_round_trip(raw), IMAGES[f"{name}_after_jpeg"])
+    raw = preprocessing.evaluation_steps(IMAGES[f"{name}_raw"], ["rotate"] if name == "libero" else [], 224)
+    assert_array_equal(preprocessing.jpeg_round_trip(raw), IMAGES[f"{name}_after_jpeg"])
     error = np.abs(stretch(IMAGES[f"{name}_after_jpeg"], 224, "lanczos").astype(int) - IMAGES[f"{name}_after_resize"])
     assert error.max() <= 1
     assert error.mean() < 0.003
-    assert_array_equal(pictures.centre_crop(IMAGES[f"{name}_after_resize"], 224), IMAGES[f"{name}_after_crop"])
+    assert_array_equal(preprocessing.centre_crop(IMAGES[f"{name}_after_resize"], 224), IMAGES[f"{name}_after_crop"])
 
 
 def test_the_crop_alone_also_resizes():
-    assert_array_equal(pictures.evaluation_steps(IMAGES["direct_raw"], ["crop"], 224), IMAGES["direct_after_crop"])
+    assert_array_equal(preprocessing.evaluation_steps(IMAGES["direct_raw"], ["crop"], 224), IMAGES["direct_after_crop"])
 
 
 @pytest.mark.parametrize("key", [key for key in IMAGES if key.endswith("_uint8")])
 def test_each_strategy_of_the_processor(key):
     name, _, strategy = key.removesuffix("_uint8").partition("_")
     stored = PROCESSOR | {"image_resize_strategy": strategy.replace("_", "-"), "tvf_normalize_params": NORMALISATION}
-    processor = pictures.Processor.model_validate(stored)
+    processor = preprocessing.Processor.model_validate(stored)
     view = processor.view(IMAGES[f"{name}_image"])
     assert_array_equal(view, IMAGES[key])
     if strategy == "resize_naive":
@@ -106,7 +106,7 @@ def test_each_strategy_of_the_processor(key):
 
 def test_the_processors_stored_steps_win_over_its_summary():
     stored = {"tvf_do_letterbox": True, "tvf_resize_params": [{"size": 224, "interpolation": 3}] * 2}
-    processor = pictures.Processor.model_validate(PROCESSOR | stored)
+    processor = preprocessing.Processor.model_validate(PROCESSOR | stored)
     assert_array_equal(processor.view(IMAGES["tall_image"]), IMAGES["tall_letterbox_uint8"])
     assert processor.tvf_normalize_params[0].mean == (0.485, 0.456, 0.406)
     with pytest.raises(FlowerError, match="Crop it first"):

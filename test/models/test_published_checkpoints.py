@@ -22,13 +22,13 @@ from support.checkpoints import open_checkpoint
 from support.reference_cases import LAYOUTS, SHARED, TWIN, Case, write_published, write_weights
 
 from flower_vla_ros import FlowerError, Observation, load_policy
-from flower_vla_ros.models.flower import presets
-from flower_vla_ros.models.flower.entries import PERCENTILES, published_entry
-from flower_vla_ros.models.flower.generated import write_generated_checkpoint
 from flower_vla_ros.models.flower.options import Options
-from flower_vla_ros.models.flower.published import open_florence, open_published
-from flower_vla_ros.models.flower.run_config import read_run_config
-from flower_vla_ros.models.sources import locate
+from flower_vla_ros.models.flower.random_weights import write_generated_checkpoint
+from flower_vla_ros.models.flower.upstream import presets
+from flower_vla_ros.models.flower.upstream.convert import open_florence, open_published
+from flower_vla_ros.models.flower.upstream.hydra_config import read_run_config
+from flower_vla_ros.models.flower.upstream.policy_spec import PERCENTILES, published_entry
+from flower_vla_ros.models.io.hub import locate
 
 load = functools.partial(load_policy, device="cpu", fast=False)
 IMAGE = np.random.default_rng(0).integers(0, 256, (40, 50, 3), np.uint8)

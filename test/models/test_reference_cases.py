@@ -15,15 +15,15 @@ from support import seeded_weights
 from support.reference_cases import DATA, MANIFESTS, Case, write_published
 
 from flower_vla_ros import FlowerError, load_policy
-from flower_vla_ros.models.flower import presets
+from flower_vla_ros.common.limits import ACTION_SPACES
 from flower_vla_ros.models.flower.flow import Conditions, FlowTransformer
 from flower_vla_ros.models.flower.network import sample_times
-from flower_vla_ros.models.flower.published import TOKENIZER_REPO
 from flower_vla_ros.models.flower.text import fill_prompt, read_tokenizer, tokenize
+from flower_vla_ros.models.flower.upstream import presets
+from flower_vla_ros.models.flower.upstream.convert import TOKENIZER_REPO
 from flower_vla_ros.models.flower.vlm import CLIP_MEAN, CLIP_STD
 from flower_vla_ros.models.images import normalise, resize
-from flower_vla_ros.models.sources import download
-from flower_vla_ros.sizes import ACTION_SPACES
+from flower_vla_ros.models.io.hub import download
 
 ACTIONS, FEATURES, BFLOAT16 = 2e-5, 1e-4, 0.03
 CASES = [pytest.param(name, marks=[pytest.mark.full_size] * name.startswith("full")) for name in MANIFESTS]

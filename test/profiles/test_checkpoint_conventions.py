@@ -9,10 +9,10 @@ from support.recordings import write_lerobot
 from support.robots import IdealRobot, ScriptedPolicy
 from support.training import read_samples
 
-from flower_vla_ros.models.flower.presets import DATA_SETS, find_preset
+from flower_vla_ros.models.flower.upstream.presets import DATA_SETS, find_preset
 from flower_vla_ros.policy import PolicySpec
-from flower_vla_ros.robots.parts import Camera
 from flower_vla_ros.robots.profile import load_profile
+from flower_vla_ros.robots.schema import Camera
 
 START = Rotation.from_euler("xyz", (2.8, 0.4, -0.7))
 SHIFT, TURN, SECONDS = np.array([0.06, -0.04, 0.08]), np.array([0.1, 0.15, -0.2]), 2

@@ -16,7 +16,7 @@ from support.ros import StandInRobot, patient, running_node
 from trajectory_msgs.msg import JointTrajectory, JointTrajectoryPoint
 
 from flower_vla_ros.robots.profile import load_profile
-from flower_vla_ros.ros.controller_settings import ControllerSettings
+from flower_vla_ros.ros.ros2_control_checks import ControllerSettings
 from flower_vla_ros.ros.runtime import LATCHED
 
 NOW_S = 100

@@ -12,7 +12,7 @@ from support import controllers as c
 from support.robots import GRIPPER, JOINTS, ScriptedPolicy, arm, arm_data, spec_for
 from support.ros import StandInRobot, patient, running_node
 
-from flower_vla_ros.robots.streams import GOAL_TYPES
+from flower_vla_ros.robots.command_topics import GOAL_TYPES
 from flower_vla_ros.ros import outputs
 
 ARM = "arm/joint_trajectory"

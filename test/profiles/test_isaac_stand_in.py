@@ -9,8 +9,8 @@ from support.controllers import Isaac
 from support.robots import ScriptedPolicy, spec_for
 from support.ros import image_message, patient, running_node
 
+from flower_vla_ros.robots.command_topics import stamp_ns
 from flower_vla_ros.robots.profile import load_profile
-from flower_vla_ros.robots.streams import stamp_ns
 
 HOME = {f"panda_joint{n}": at for n, at in enumerate((0.0, -0.57, 0.0, -2.81, 0.0, 3.04, 0.74), 1)}
 HOME |= {"panda_finger_joint1": 0.04, "panda_finger_joint2": 0.04}

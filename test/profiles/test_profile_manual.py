@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from support.controllers import description
 
-from flower_vla_ros.documents import read_yaml, validate
-from flower_vla_ros.robots.body import Body
+from flower_vla_ros.common.config_files import read_yaml, validate
 from flower_vla_ros.robots.profile import Profile, load_profile, shipped_profiles
+from flower_vla_ros.robots.robot_model import Body
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGES = {name: (DOCS / f"{name}.md").read_text(encoding="utf-8") for name in ("profiles", "robots", "isaac")}

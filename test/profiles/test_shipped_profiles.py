@@ -16,9 +16,9 @@ from support.robots import ScriptedPolicy, spec_for
 from support.ros import StandInRobot, patient, running_node
 from support.training import finetune, read_samples, run
 
+from flower_vla_ros.robots.command_topics import BASE, TWIST
 from flower_vla_ros.robots.profile import load_profile, shipped_profiles
-from flower_vla_ros.robots.streams import BASE, TWIST
-from flower_vla_ros.ros import check
+from flower_vla_ros.ros import preflight
 from flower_vla_ros.ros.runtime import LATCHED
 from flower_vla_ros.ros.subscriptions import interface
 
@@ -238,7 +238,7 @@ def test_a_demonstration_through_the_node_is_recorded_trained_on_and_replayed(gr
     with checked_robot(graph, name) as (robot, _), running_node(graph, robot.profile, None) as node:
         values, expected = wanted_motion(robot, robot.profile.teleop_channels, +1)
         graph.wait_for_status("Ready")
-        with recording(graph, bag, check._record_command(node.node, robot.profile, node._inputs)):
+        with recording(graph, bag, preflight._record_command(node.node, robot.profile, node._inputs)):
             lead(graph, robot, values)
             graph.wait_for(lambda: "teleop" in graph.status or graph.call("start").success)
             wait_for_motion(graph, robot, values, expected)

@@ -3,9 +3,9 @@ import pytest
 from support.robots import EFFECTOR, GRIPPER, JOINT, JOINTS, arm, mobile, spec_for
 
 from flower_vla_ros import FlowerError
-from flower_vla_ros.robots.body import Body
-from flower_vla_ros.robots.mapping import ActionMap
-from flower_vla_ros.robots.streams import TWIST
+from flower_vla_ros.robots.action_map import ActionMap
+from flower_vla_ros.robots.command_topics import TWIST
+from flower_vla_ros.robots.robot_model import Body
 
 
 def changed(spec, index, **changes):

@@ -6,8 +6,8 @@ import pytest
 from sensor_msgs.msg import CompressedImage, Image
 
 from flower_vla_ros import FlowerError
-from flower_vla_ros.robots.images import decode_image
-from flower_vla_ros.robots.parts import Camera
+from flower_vla_ros.robots.image_decoding import decode_image
+from flower_vla_ros.robots.schema import Camera
 
 CAMERA = Camera(topic="camera")
 RGB = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)

@@ -3,7 +3,7 @@ import yaml
 from support.robots import GRIPPER, JOINT, JOINTS, POSE_OUTPUT, TWIST_OUTPUT, arm, arm_data
 
 from flower_vla_ros import FlowerError
-from flower_vla_ros.documents import MAX_DOCUMENT_BYTES
+from flower_vla_ros.common.config_files import MAX_DOCUMENT_BYTES
 from flower_vla_ros.robots.profile import load_profile
 
 CLEAN = yaml.safe_dump(arm_data(command_rate_hz=100.0))

@@ -6,8 +6,8 @@ from geometry_msgs.msg import Twist
 from support.robots import ScriptedPolicy, mobile, spec_for
 from support.ros import StandInRobot, patient
 
-from flower_vla_ros.parameters import Parameters
-from flower_vla_ros.ros.check import check_graph
+from flower_vla_ros.control.parameters import Parameters
+from flower_vla_ros.ros.preflight import check_graph
 
 
 def checked(graph, profile, policy, pictures):

@@ -8,7 +8,7 @@ from std_msgs.msg import Bool, String
 from support.robots import JOINTS, ScriptedPolicy, arm, mobile, spec_for
 from support.ros import StandInRobot, patient, running_node
 
-from flower_vla_ros.parameters import Parameters
+from flower_vla_ros.control.parameters import Parameters
 from flower_vla_ros.ros.runtime import LATCHED
 
 FORWARD = [0.0] * 14 + [0.2, 0.0]

@@ -7,7 +7,7 @@ from support.ros import patient, running_node
 from support.simulator import run_for, simulator
 
 from flower_vla_ros import load_policy
-from flower_vla_ros.models.openvla.generated import write_generated_checkpoint
+from flower_vla_ros.models.openvla.random_weights import write_generated_checkpoint
 from flower_vla_ros.robots.profile import load_profile
 
 

@@ -12,9 +12,9 @@ from support.processes import module
 from support.robots import mobile
 from support.ros import StandInRobot
 
-from flower_vla_ros.ros.ports import listening_ports
+from flower_vla_ros.ros.fastdds import listening_ports
 from flower_vla_ros.ros.runtime import LATCHED
-from flower_vla_ros.sim.drives import COMMAND_TIMEOUT_S
+from flower_vla_ros.sim.mujoco.controllers import COMMAND_TIMEOUT_S
 
 
 @contextmanager
@@ -127,7 +127,7 @@ def test_the_simulator_ends_with_the_cause_when_it_has_lost_its_port(graph):
 
 
 def test_after_sigkill_the_simulated_robot_comes_to_rest(graph):
-    from flower_vla_ros.sim.node import Settings, SimNode
+    from flower_vla_ros.sim.ros.node import Settings, SimNode
 
     sim = SimNode(Settings(width=32, height=32, camera_rate_hz=10), namespace=graph.namespace)
     graph.executor.add_node(sim)

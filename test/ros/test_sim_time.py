@@ -12,7 +12,7 @@ from sensor_msgs.msg import JointState
 from support.robots import ScriptedPolicy, arm, spec_for
 from support.ros import StandInRobot, running_node
 
-from flower_vla_ros.robots.streams import read_mirror, stamp_ns
+from flower_vla_ros.robots.command_topics import read_mirror, stamp_ns
 from flower_vla_ros.ros.runtime import STEADY
 
 PROFILE = arm()

@@ -13,11 +13,11 @@ from sensor_msgs.msg import Image, JointState
 from std_msgs.msg import String
 from support.processes import module
 
-from flower_vla_ros.robots.body import Body
+from flower_vla_ros.robots.command_topics import BASE, stamp_ns
 from flower_vla_ros.robots.profile import load_profile
-from flower_vla_ros.robots.streams import BASE, stamp_ns
+from flower_vla_ros.robots.robot_model import Body
 from flower_vla_ros.ros.subscriptions import interface
-from flower_vla_ros.sim.scenes import TASKS
+from flower_vla_ros.sim.tasks import TASKS
 
 PROFILE = load_profile("sim_bimanual")
 ROUNDING = 1e-9

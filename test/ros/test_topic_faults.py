@@ -14,10 +14,10 @@ from support.robots import JOINTS, ScriptedPolicy, arm, spec_for
 from support.ros import StandInRobot, patient, running_node
 
 from flower_vla_ros import FlowerError
-from flower_vla_ros.control.controller import Controller
-from flower_vla_ros.robots.images import decode_image
-from flower_vla_ros.robots.streams import stamp_ns
-from flower_vla_ros.ros import displays, inputs
+from flower_vla_ros.control.supervisor import Controller
+from flower_vla_ros.robots.command_topics import stamp_ns
+from flower_vla_ros.robots.image_decoding import decode_image
+from flower_vla_ros.ros import inputs, visualization
 
 GOAL = [0.1] * 7 + [1.0]
 
@@ -80,7 +80,7 @@ def test_best_effort_frames_of_640x480_arrive_from_another_process(graph):
 def test_only_chosen_frames_are_decoded_and_displays_are_built_only_for_a_subscriber(graph, monkeypatch):
     decoded, built = [], []
     monkeypatch.setattr(inputs, "decode_image", lambda *arguments: decoded.append(1) or decode_image(*arguments))
-    monkeypatch.setattr(displays, "planned_path", lambda _: built.append("path") or ("base", []))
+    monkeypatch.setattr(visualization, "planned_path", lambda _: built.append("path") or ("base", []))
     profile = patient(arm())
     StandInRobot(graph, profile)
     policy = scripted(profile)
@@ -98,7 +98,7 @@ def test_only_chosen_frames_are_decoded_and_displays_are_built_only_for_a_subscr
 
 
 def test_the_node_needs_neither_cv_bridge_nor_torch():
-    code = "import sys, flower_vla_ros.launching; print(sorted({'cv_bridge', 'torch'} & sys.modules.keys()))"
+    code = "import sys, flower_vla_ros.bringup; print(sorted({'cv_bridge', 'torch'} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 

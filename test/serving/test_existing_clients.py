@@ -10,10 +10,10 @@ from support.serving import SPEC, act_body, client, exchange, fetch, frame, serv
 
 from flower_vla_ros import Observation, load_policy
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.models.flower.presets import DATA_SETS, find_preset
-from flower_vla_ros.models.openvla.generated import write_generated_checkpoint
+from flower_vla_ros.models.flower.upstream.presets import DATA_SETS, find_preset
+from flower_vla_ros.models.openvla.random_weights import write_generated_checkpoint
 from flower_vla_ros.policy import PolicySpec
-from flower_vla_ros.serving.dialects import translate
+from flower_vla_ros.serving.openpi_adapters import translate
 
 PRIMARY, WRIST = frame(1), frame(2)
 LIBERO = {

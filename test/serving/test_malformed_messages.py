@@ -32,8 +32,8 @@ from support.serving import (
 from websockets.exceptions import ConnectionClosed
 
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.serving.protocol import QUERY_KEYS
-from flower_vla_ros.serving.wire import MAX_MESSAGE_BYTES, pack, parse_json, unpack
+from flower_vla_ros.remote.codec import MAX_MESSAGE_BYTES, pack, parse_json, unpack
+from flower_vla_ros.remote.protocol import QUERY_KEYS
 
 LIMIT = 1 << 20
 SAMPLING = SPEC.model_copy(update={"noise_shape": (8, 7), "continues_prefix": True, "state": SPEC.actions})

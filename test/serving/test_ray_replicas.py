@@ -14,7 +14,7 @@ from support.serving import SPEC
 from support.serving_fleet import CLIENTS, DEADLINE_S, predict
 
 from flower_vla_ros import load_policy
-from flower_vla_ros.serving.fleet import _with_absolute_paths
+from flower_vla_ros.serving.ray_serve import _with_absolute_paths
 from flower_vla_ros.serving.settings import Settings, is_loopback
 
 pytestmark = pytest.mark.skipif(sys.version_info < (3, 11), reason="Ray needs Python 3.11")

@@ -27,13 +27,13 @@ from websockets.sync.client import connect
 from flower_vla_ros import Observation, load_policy
 from flower_vla_ros.benchmarks.server import _measure
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.models.flower.generated import write_generated_checkpoint
+from flower_vla_ros.models.accel.cuda_graphs import GraphRunner
+from flower_vla_ros.models.flower.random_weights import write_generated_checkpoint
 from flower_vla_ros.models.flower.text import word_tokenizer
-from flower_vla_ros.models.graphs import GraphRunner
+from flower_vla_ros.remote.codec import pack
+from flower_vla_ros.remote.protocol import Query
 from flower_vla_ros.serving.batching import predict_all
-from flower_vla_ros.serving.hosting import example_query
-from flower_vla_ros.serving.protocol import Query
-from flower_vla_ros.serving.wire import pack
+from flower_vla_ros.serving.warm_up import example_query
 
 
 @pytest.fixture(scope="module")

@@ -26,11 +26,11 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from flower_vla_ros import Observation
 from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.remote.codec import pack
+from flower_vla_ros.remote.protocol import TOKEN_VARIABLE
 from flower_vla_ros.serving.access import Gate
-from flower_vla_ros.serving.protocol import TOKEN_VARIABLE
 from flower_vla_ros.serving.server import bind
 from flower_vla_ros.serving.settings import checked_settings
-from flower_vla_ros.serving.wire import pack
 
 
 def tcp(url):

@@ -8,11 +8,11 @@ from typer.testing import CliRunner
 
 from flower_vla_ros.cli import build_app
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.robots.images import decode_image
+from flower_vla_ros.robots.command_topics import BASE, TWIST, stamp_ns
+from flower_vla_ros.robots.image_decoding import decode_image
 from flower_vla_ros.robots.profile import load_profile
-from flower_vla_ros.robots.streams import BASE, TWIST, stamp_ns
-from flower_vla_ros.sim.bag import new_bag
-from flower_vla_ros.sim.scenes import CUBE_COLOURS, TASKS
+from flower_vla_ros.sim.demos.bag_writer import new_bag
+from flower_vla_ros.sim.tasks import CUBE_COLOURS, TASKS
 
 SPACES = [(name, space) for name, task in TASKS.items() for space in task.robot.action_spaces]
 

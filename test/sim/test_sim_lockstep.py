@@ -18,17 +18,17 @@ from typer.testing import CliRunner
 
 from flower_vla_ros import load_policy
 from flower_vla_ros.cli import build_app
+from flower_vla_ros.control.parameters import Parameters, resolve
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.parameters import Parameters, resolve
+from flower_vla_ros.evaluation.environment import MujocoEnvironment
+from flower_vla_ros.evaluation.rollout import Conditions, DirectRunner
+from flower_vla_ros.evaluation.rollout_ros import RosRunner
+from flower_vla_ros.robots.command_topics import stamp_ns
 from flower_vla_ros.robots.profile import load_profile
-from flower_vla_ros.robots.streams import stamp_ns
-from flower_vla_ros.ros.lockstep import LockstepNode
-from flower_vla_ros.sim.environments import MujocoEnvironment
-from flower_vla_ros.sim.lockstep import LockstepSim
-from flower_vla_ros.sim.node import Settings
-from flower_vla_ros.sim.ros_trials import RosRunner
-from flower_vla_ros.sim.scenes import TASKS
-from flower_vla_ros.sim.trials import Conditions, DirectRunner
+from flower_vla_ros.ros.lockstep.node import LockstepNode
+from flower_vla_ros.sim.ros.lockstep import LockstepSim
+from flower_vla_ros.sim.ros.node import Settings
+from flower_vla_ros.sim.tasks import TASKS
 
 BIMANUAL = load_profile("sim_bimanual")
 

@@ -22,15 +22,15 @@ from typer.testing import CliRunner
 
 from flower_vla_ros.cli import build_app
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.robots.images import decode_image
-from flower_vla_ros.robots.parts import Camera
+from flower_vla_ros.robots.command_topics import stamp_ns
+from flower_vla_ros.robots.image_decoding import decode_image
 from flower_vla_ros.robots.profile import load_profile
-from flower_vla_ros.robots.streams import stamp_ns
+from flower_vla_ros.robots.schema import Camera
 from flower_vla_ros.ros.runtime import LATCHED
-from flower_vla_ros.sim.drives import COMMAND_TIMEOUT_S
-from flower_vla_ros.sim.expert_policy import ExpertPolicy
-from flower_vla_ros.sim.films import check_gif_path
-from flower_vla_ros.sim.scenes import ARM, draw_layout, episode_random
+from flower_vla_ros.sim.demos.expert_policy import ExpertPolicy
+from flower_vla_ros.sim.mujoco.controllers import COMMAND_TIMEOUT_S
+from flower_vla_ros.sim.tasks import ARM, draw_layout, episode_random
+from flower_vla_ros.sim.video import check_gif_path
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ import pytest
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.robots.profile import load_profile
 from flower_vla_ros.robots.urdf import Chain, parse_joints
-from flower_vla_ros.sim import rendering
-from flower_vla_ros.sim.drives import COMMAND_TIMEOUT_S
-from flower_vla_ros.sim.scenes import CUBE_COLOURS, CUBE_SPACING_M, TASKS, draw_layout, episode_random
-from flower_vla_ros.sim.world import World
+from flower_vla_ros.sim.mujoco import rendering
+from flower_vla_ros.sim.mujoco.controllers import COMMAND_TIMEOUT_S
+from flower_vla_ros.sim.mujoco.world import World
+from flower_vla_ros.sim.tasks import CUBE_COLOURS, CUBE_SPACING_M, TASKS, draw_layout, episode_random
 
 
 @pytest.fixture(scope="module")

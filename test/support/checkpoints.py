@@ -2,19 +2,19 @@
 
 from pathlib import Path
 
+from flower_vla_ros.common.limits import ACTION_SPACES
 from flower_vla_ros.models.flower.checkpoint import Entry, save_checkpoint
 from flower_vla_ros.models.flower.config import EncoderConfig, TowerConfig, small_config
-from flower_vla_ros.models.flower.generated import generated_tensors
 from flower_vla_ros.models.flower.load import open_own
 from flower_vla_ros.models.flower.network import FlowerNetwork
 from flower_vla_ros.models.flower.options import Options
-from flower_vla_ros.models.flower.published import open_published
+from flower_vla_ros.models.flower.random_weights import generated_tensors
 from flower_vla_ros.models.flower.text import byte_tokenizer
-from flower_vla_ros.models.sources import locate
+from flower_vla_ros.models.flower.upstream.convert import open_published
+from flower_vla_ros.models.io.hub import locate
+from flower_vla_ros.models.io.weights import shapes_of
 from flower_vla_ros.models.statistics import Statistics
-from flower_vla_ros.models.weights import shapes_of
 from flower_vla_ros.policy import Dimension, PolicySpec
-from flower_vla_ros.sizes import ACTION_SPACES
 
 
 def plain_spec(action_space="eef_delta", state=0, **changes):

@@ -11,9 +11,9 @@ from rclpy.node import Node
 from rclpy.qos import DurabilityPolicy, ReliabilityPolicy
 from sensor_msgs.msg import JointState
 
-from flower_vla_ros.documents import validate
+from flower_vla_ros.common.config_files import validate
+from flower_vla_ros.robots.command_topics import stamp_ns
 from flower_vla_ros.robots.profile import Profile
-from flower_vla_ros.robots.streams import stamp_ns
 from flower_vla_ros.ros import outputs
 
 HAS_INTERBOTIX = importlib.util.find_spec("interbotix_xs_msgs") is not None

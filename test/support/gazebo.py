@@ -10,11 +10,11 @@ from sensor_msgs.msg import JointState
 from std_msgs.msg import String
 from support.processes import module
 
-from flower_vla_ros.robots.streams import stamp_ns
+from flower_vla_ros.robots.command_topics import stamp_ns
 from flower_vla_ros.ros.runtime import LATCHED
-from flower_vla_ros.sim.model import BASE_JOINTS
-from flower_vla_ros.sim.scenes import CUBE_COLOURS, TASKS
-from flower_vla_ros.sim.world import State
+from flower_vla_ros.sim.mujoco.model import BASE_JOINTS
+from flower_vla_ros.sim.mujoco.world import State
+from flower_vla_ros.sim.tasks import CUBE_COLOURS, TASKS
 
 TASK = TASKS["bimanual-pick"]
 

@@ -3,8 +3,8 @@
 import numpy as np
 from support.robots import IdealRobot
 
-from flower_vla_ros.control.controller import Controller, Now
 from flower_vla_ros.control.scheduler import Schedule
+from flower_vla_ros.control.supervisor import Controller, Now
 
 PICTURE = np.zeros((2, 2, 3), np.uint8)
 

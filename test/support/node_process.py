@@ -5,8 +5,8 @@ import threading
 
 from support.robots import ScriptedPolicy, spec_for
 
-from flower_vla_ros.launching import run_node
-from flower_vla_ros.parameters import read_settings
+from flower_vla_ros.bringup import run_node
+from flower_vla_ros.control.parameters import read_settings
 from flower_vla_ros.robots.profile import load_profile
 
 

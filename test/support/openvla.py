@@ -10,9 +10,9 @@ from safetensors.torch import save_file
 from support.openvla_weights import seeded_weight
 from tokenizers import Tokenizer, models, processors
 
-from flower_vla_ros.models.openvla.generated import PROCESSOR
+from flower_vla_ros.models.openvla.random_weights import PROCESSOR
 
-DATA = Path(__file__).parents[1] / "data" / "openvla"
+DATA = Path(__file__).parents[1] / "fixtures" / "openvla"
 
 
 def read(name):

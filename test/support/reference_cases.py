@@ -12,11 +12,11 @@ import yaml
 from safetensors.torch import save_file
 from support import seeded_weights
 
+from flower_vla_ros.common.limits import ACTION_SPACES
 from flower_vla_ros.models.flower.text import byte_tokenizer
 from flower_vla_ros.policy import Observation
-from flower_vla_ros.sizes import ACTION_SPACES
 
-DATA = Path(__file__).parents[1] / "data" / "flower"
+DATA = Path(__file__).parents[1] / "fixtures" / "flower"
 MANIFESTS = json.loads((DATA / "cases.json").read_text())
 LAYOUTS = ("published", "pret_pt", "accelerate", "save_model", "lightning")
 SHARED = "vlm.language_model.model.shared.weight"

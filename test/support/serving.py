@@ -20,10 +20,10 @@ from websockets.sync.server import serve
 
 from flower_vla_ros import Observation, load_policy
 from flower_vla_ros.policy import Dimension, PolicySpec
-from flower_vla_ros.serving.hosting import host
+from flower_vla_ros.remote.codec import array_to_json, pack, unpack
 from flower_vla_ros.serving.server import Server, bind
 from flower_vla_ros.serving.settings import checked_settings
-from flower_vla_ros.serving.wire import array_to_json, pack, unpack
+from flower_vla_ros.serving.warm_up import host
 
 PATIENCE_S = 90
 TOKEN = "0123456789abcdef-secret"

@@ -17,7 +17,7 @@ from support.serving import PATIENCE_S, TOKEN, act_body, client, fetch, frame, m
 
 from flower_vla_ros import Observation
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.serving.protocol import TOKEN_VARIABLE
+from flower_vla_ros.remote.protocol import TOKEN_VARIABLE
 
 CLIENTS, DEADLINE_S = 16, 10
 AUTHORIZATION = {"Authorization": f"Bearer {TOKEN}"}

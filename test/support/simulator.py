@@ -1,6 +1,6 @@
 """The simulator's node, spun by the test's own thread."""
 
-from flower_vla_ros.sim.node import Settings, SimNode
+from flower_vla_ros.sim.ros.node import Settings, SimNode
 
 
 def simulator(graph, **settings):

@@ -6,9 +6,9 @@ from support.robots import spec_for
 from typer.testing import CliRunner
 
 from flower_vla_ros.cli import build_app
-from flower_vla_ros.robots.mapping import ActionMap
-from flower_vla_ros.training.recordings import open_recording
-from flower_vla_ros.training.samples import Sampler, check_excludes
+from flower_vla_ros.data.open import open_recording
+from flower_vla_ros.data.samples import Sampler, check_excludes
+from flower_vla_ros.robots.action_map import ActionMap
 from flower_vla_ros.training.settings import Selection
 
 

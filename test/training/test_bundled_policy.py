@@ -9,10 +9,10 @@ from support.checkpoints import open_checkpoint
 from typer.testing import CliRunner
 
 from flower_vla_ros.cli import build_app
-from flower_vla_ros.models.sources import DEMO
-from flower_vla_ros.sim.evaluation import evaluate
-from flower_vla_ros.sim.scenes import TASKS
-from flower_vla_ros.sim.trials import Conditions
+from flower_vla_ros.evaluation.evaluate import evaluate
+from flower_vla_ros.evaluation.rollout import Conditions
+from flower_vla_ros.models.io.hub import DEMO
+from flower_vla_ros.sim.tasks import TASKS
 
 MANUAL = Path(__file__).parents[2] / "docs" / "training.md"
 

@@ -14,13 +14,13 @@ from support.robots import arm, mobile, spec_for
 from support.training import finetune, run, save_profile
 
 from flower_vla_ros import Observation, load_policy
+from flower_vla_ros.data.cache import TableBuilder
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.flower.text import byte_tokenizer, prompt_template
-from flower_vla_ros.robots.mapping import ActionMap
-from flower_vla_ros.training.cache import TableBuilder
+from flower_vla_ros.robots.action_map import ActionMap
+from flower_vla_ros.training.init_model import build_network, open_start, widened
+from flower_vla_ros.training.run_dir import Workspace
 from flower_vla_ros.training.settings import Selection, Settings
-from flower_vla_ros.training.start import build_network, open_start, widened
-from flower_vla_ros.training.workspace import Workspace
 
 ARM = arm()
 PROMPT = prompt_template("mobile", "joint position", arms=2)
@@ -270,6 +270,6 @@ def test_a_full_gpu_names_the_options_that_save_memory(bag, usual, monkeypatch):
     def allocate(*_):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
-    monkeypatch.setattr("flower_vla_ros.training.objective.Objective.forward", allocate)
+    monkeypatch.setattr("flower_vla_ros.training.loss.Objective.forward", allocate)
     with pytest.raises(FlowerError, match=r"out of memory\. .*--batch-size"):
         finetune(bag, **usual)

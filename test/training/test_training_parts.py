@@ -4,11 +4,11 @@ import torch
 from support.checkpoints import plain_spec
 
 from flower_vla_ros.models.flower.layers import rope_tables
-from flower_vla_ros.models.weights import Stored
+from flower_vla_ros.models.io.weights import Stored
 from flower_vla_ros.training.augmentation import jitter_colours, shift
+from flower_vla_ros.training.init_model import longer_rope
+from flower_vla_ros.training.normalization import measure
 from flower_vla_ros.training.optimizers import orthogonalised
-from flower_vla_ros.training.ranges import measure
-from flower_vla_ros.training.start import longer_rope
 
 
 def test_ranges_are_percentiles_unless_a_dimension_rarely_moves():

@@ -14,16 +14,16 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from flower_vla_ros.documents import Frozen, read_json, validate
+from flower_vla_ros.common.config_files import Frozen, read_json, validate
+from flower_vla_ros.common.limits import ACTION_SPACES
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.flower.config import FlowerConfig
 from flower_vla_ros.models.flower.network import FlowerNetwork
 from flower_vla_ros.models.flower.text import read_tokenizer
+from flower_vla_ros.models.io.weights import Weights, fill, open_safetensors, skeleton
 from flower_vla_ros.models.statistics import Statistics
 from flower_vla_ros.models.tokens import PLACEHOLDER
-from flower_vla_ros.models.weights import Weights, fill, open_safetensors, skeleton
 from flower_vla_ros.policy import Dimension, Floats, PolicySpec
-from flower_vla_ros.sizes import ACTION_SPACES
 
 FORMAT_VERSION = 1
 MANIFEST, WEIGHTS, TOKENIZER = "flower.json", "model.safetensors", "tokenizer.json"

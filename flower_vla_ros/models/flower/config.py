@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from flower_vla_ros.documents import Frozen
-from flower_vla_ros.sizes import ACTION_SPACES
+from flower_vla_ros.common.config_files import Frozen
+from flower_vla_ros.common.limits import ACTION_SPACES
 
 Variant = Literal["pret", "calvin"]
 RmsForm = Literal["mean_square", "variance"]

@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
+from flower_vla_ros.models.accel.cuda_graphs import GraphRunner, can_capture, compile_blocks, should_compile
+from flower_vla_ros.models.accel.onednn import can_pack, pack_linears
+from flower_vla_ros.models.accel.self_test import check_probe, probe_image
 from flower_vla_ros.models.flower.policy import FlowerPolicy
-from flower_vla_ros.models.graphs import GraphRunner, can_capture, compile_blocks, should_compile
-from flower_vla_ros.models.packing import can_pack, pack_linears
-from flower_vla_ros.models.probe import check_probe, probe_image
 from flower_vla_ros.policy import Floats
 
 PROBE_CAMERA = (480, 640)

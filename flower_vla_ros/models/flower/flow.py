@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from flower_vla_ros.common.limits import ACTION_SPACES
 from flower_vla_ros.models.flower.config import FlowerConfig
 from flower_vla_ros.models.flower.layers import ContextProjection, FlowBlock, Mlp, RMSNorm, ScalarEmbedder, standardise
 from flower_vla_ros.models.flower.vlm import Encoded, Stack
-from flower_vla_ros.sizes import ACTION_SPACES
 
 SHARED_ADALN = "shared"
 

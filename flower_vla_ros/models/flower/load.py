@@ -6,20 +6,20 @@ from typing import Any
 
 import torch
 
-from flower_vla_ros.documents import validate
+from flower_vla_ros.common.config_files import validate
 from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.models.accel.malloc import weights_apart
 from flower_vla_ros.models.devices import AUTOMATIC, LOADING_ADVICE, choose_device, choose_dtype, enough_memory
 from flower_vla_ros.models.flower.checkpoint import MANIFEST, WEIGHTS, Checkpoint, Entry, check_entry, read_checkpoint
 from flower_vla_ros.models.flower.config import NO_DROPOUT
-from flower_vla_ros.models.flower.entries import published_entry
 from flower_vla_ros.models.flower.fast import accelerate
 from flower_vla_ros.models.flower.options import Options
 from flower_vla_ros.models.flower.policy import FlowerPolicy
-from flower_vla_ros.models.flower.published import open_published
-from flower_vla_ros.models.heap import weights_apart
+from flower_vla_ros.models.flower.upstream.convert import open_published
+from flower_vla_ros.models.flower.upstream.policy_spec import published_entry
+from flower_vla_ros.models.io.hub import DEMO, Source
+from flower_vla_ros.models.io.weights import Stored, is_small
 from flower_vla_ros.models.options import checked_options
-from flower_vla_ros.models.sources import DEMO, Source
-from flower_vla_ros.models.weights import Stored, is_small
 
 
 def choose_entry(checkpoint: Checkpoint, options: Options) -> Entry:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from pydantic import Field, PositiveInt, field_validator
 
-from flower_vla_ros.documents import Frozen
+from flower_vla_ros.common.config_files import Frozen
 from flower_vla_ros.models.flower.config import MAX_SAMPLING_STEPS, RmsForm, Variant
 
 

@@ -12,11 +12,11 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.models.accel.cuda_graphs import MAX_BATCH, Arrays, EagerRunner, Runner
 from flower_vla_ros.models.flower.checkpoint import Entry, check_sequence
 from flower_vla_ros.models.flower.flow import Conditions
 from flower_vla_ros.models.flower.network import FlowerNetwork, prefix_weights
 from flower_vla_ros.models.flower.text import fill_prompt, tokenize
-from flower_vla_ros.models.graphs import MAX_BATCH, Arrays, EagerRunner, Runner
 from flower_vla_ros.models.images import resize
 from flower_vla_ros.policy import (
     ActionChunk,

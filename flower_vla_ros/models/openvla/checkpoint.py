@@ -7,12 +7,12 @@ from typing import Any, Literal
 import torch
 from pydantic import ConfigDict, Field
 
-from flower_vla_ros.documents import Frozen, validate
+from flower_vla_ros.common.config_files import Frozen, validate
 from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.models.io.weights import Stored, Weights, fill, open_safetensors, skeleton
 from flower_vla_ros.models.openvla.config import Activation, LlamaConfig, OpenVlaConfig
-from flower_vla_ros.models.openvla.layout import EMBEDDINGS, HEAD, TOWERS, Sizes, network_weights
 from flower_vla_ros.models.openvla.network import OpenVlaNetwork
-from flower_vla_ros.models.weights import Stored, Weights, fill, open_safetensors, skeleton
+from flower_vla_ros.models.openvla.tensor_names import EMBEDDINGS, HEAD, TOWERS, Sizes, network_weights
 
 
 class _Rope(Frozen):

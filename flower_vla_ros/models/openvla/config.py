@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
-from flower_vla_ros.documents import Frozen
+from flower_vla_ros.common.config_files import Frozen
 
 TOWER_HEADS = 16
 """Of every tower that OpenVLA can be built on. No file states it."""

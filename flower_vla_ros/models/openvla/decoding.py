@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.models.graphs import EagerRunner, GraphRunner, Runner
+from flower_vla_ros.models.accel.cuda_graphs import EagerRunner, GraphRunner, Runner
 from flower_vla_ros.models.openvla.network import OpenVlaNetwork
-from flower_vla_ros.models.openvla.pictures import Processor
+from flower_vla_ros.models.openvla.preprocessing import Processor
 from flower_vla_ros.models.openvla.text import Ids
 from flower_vla_ros.policy import Floats, Image
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from flower_vla_ros.models.graphs import GraphRunner, can_capture, compile_blocks, should_compile
+from flower_vla_ros.models.accel.cuda_graphs import GraphRunner, can_capture, compile_blocks, should_compile
+from flower_vla_ros.models.accel.self_test import check_probe, probe_image
 from flower_vla_ros.models.openvla.policy import OpenVlaPolicy
-from flower_vla_ros.models.probe import check_probe, probe_image
 from flower_vla_ros.policy import Floats
 
 

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from flower_vla_ros.documents import read_json
+from flower_vla_ros.common.config_files import read_json
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.models.sources import Source
+from flower_vla_ros.models.io.hub import Source
 
 CONFIG, PROCESSOR, TOKENIZER = "config.json", "preprocessor_config.json", "tokenizer.json"
 STATISTICS, ADAPTER = "dataset_statistics.json", "adapter_config.json"

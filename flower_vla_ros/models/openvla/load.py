@@ -5,23 +5,23 @@ from typing import Any
 import torch
 from pydantic import RootModel
 
-from flower_vla_ros.documents import read_json, validate
+from flower_vla_ros.common.config_files import read_json, validate
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.devices import AUTOMATIC, LOADING_ADVICE, choose_device, choose_dtype, enough_memory
+from flower_vla_ros.models.io.hub import Source
+from flower_vla_ros.models.io.weights import is_small
 from flower_vla_ros.models.openvla import files
 from flower_vla_ros.models.openvla.checkpoint import Description, build_network, open_weights
 from flower_vla_ros.models.openvla.config import OpenVlaConfig
 from flower_vla_ros.models.openvla.decoding import Decoder
-from flower_vla_ros.models.openvla.entries import Catalogue, Options
 from flower_vla_ros.models.openvla.fast import accelerate
-from flower_vla_ros.models.openvla.pictures import Processor
 from flower_vla_ros.models.openvla.policy import OpenVlaPolicy
+from flower_vla_ros.models.openvla.policy_spec import Catalogue, Options
+from flower_vla_ros.models.openvla.preprocessing import Processor
 from flower_vla_ros.models.openvla.presets import PRESETS, find_preset
 from flower_vla_ros.models.openvla.text import WORD_START_ID, fill_prompt, prompt_ids
 from flower_vla_ros.models.options import checked_options
-from flower_vla_ros.models.sources import Source
 from flower_vla_ros.models.tokens import open_tokenizer
-from flower_vla_ros.models.weights import is_small
 
 USUAL_INSTRUCTION_TOKENS = 32
 

@@ -9,8 +9,8 @@ from tokenizers import Tokenizer
 
 from flower_vla_ros.errors import NoActionError
 from flower_vla_ros.models.openvla.decoding import Decoder
-from flower_vla_ros.models.openvla.entries import Catalogue, Entry
-from flower_vla_ros.models.openvla.pictures import evaluation_steps
+from flower_vla_ros.models.openvla.policy_spec import Catalogue, Entry
+from flower_vla_ros.models.openvla.preprocessing import evaluation_steps
 from flower_vla_ros.models.openvla.text import ActionTokens, Ids, fill_prompt, prompt_ids
 from flower_vla_ros.policy import (
     ActionChunk,

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.models.meanings import BRIDGE, ONE_OPEN, libero, unitless_end_effector
-from flower_vla_ros.models.openvla.pictures import Step
+from flower_vla_ros.models.action_conventions import BRIDGE, ONE_OPEN, libero, unitless_end_effector
+from flower_vla_ros.models.openvla.preprocessing import Step
 
 
 @dataclass(frozen=True)

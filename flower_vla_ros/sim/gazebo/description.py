@@ -9,9 +9,8 @@ from xml.sax.saxutils import escape
 import numpy as np
 from numpy.typing import ArrayLike
 
-from flower_vla_ros.sim.films import FILM_RATE_HZ, OVERVIEW_SIZE
-from flower_vla_ros.sim.model import BASE_JOINTS, STEP_S
-from flower_vla_ros.sim.scenes import (
+from flower_vla_ros.sim.mujoco.model import BASE_JOINTS, STEP_S
+from flower_vla_ros.sim.tasks import (
     CAMERA_FOV_RAD,
     CUBE_COLOURS,
     CUBE_MASS_KG,
@@ -23,6 +22,7 @@ from flower_vla_ros.sim.scenes import (
     Robot,
     Task,
 )
+from flower_vla_ros.sim.video import FILM_RATE_HZ, OVERVIEW_SIZE
 
 WORLD = "flower"
 

@@ -13,12 +13,12 @@ from std_srvs.srv import Trigger
 from trajectory_msgs.msg import JointTrajectory, JointTrajectoryPoint
 
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.robots.streams import stamp_ns
+from flower_vla_ros.robots.command_topics import stamp_ns
 from flower_vla_ros.sim.gazebo.description import servo_joints, servo_targets
 from flower_vla_ros.sim.gazebo.world import GazeboWorld
-from flower_vla_ros.sim.node import Settings, SimNode
-from flower_vla_ros.sim.scenes import CUBE_COLOURS, Layout
-from flower_vla_ros.sim.world import STEP_NS
+from flower_vla_ros.sim.mujoco.world import STEP_NS
+from flower_vla_ros.sim.ros.node import Settings, SimNode
+from flower_vla_ros.sim.tasks import CUBE_COLOURS, Layout
 
 _SERVO_STEPS = 2
 _PATIENCE_S = 30

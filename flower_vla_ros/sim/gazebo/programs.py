@@ -15,14 +15,14 @@ from pathlib import Path
 
 from ament_index_python import PackageNotFoundError, get_package_prefix
 
-from flower_vla_ros.environment import CONFIG
+from flower_vla_ros.common.environment import CONFIG
+from flower_vla_ros.common.processes import program
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.processes import program
 from flower_vla_ros.sim.gazebo.description import WORLD, write_world
 from flower_vla_ros.sim.gazebo.node import GazeboSim
 from flower_vla_ros.sim.gazebo.world import GazeboWorld
-from flower_vla_ros.sim.node import Settings
-from flower_vla_ros.sim.scenes import CAMERA_ASPECT, CUBE_RESTING_M, Layout, draw_layout, episode_random, find_task
+from flower_vla_ros.sim.ros.node import Settings
+from flower_vla_ros.sim.tasks import CAMERA_ASPECT, CUBE_RESTING_M, Layout, draw_layout, episode_random, find_task
 
 BRIDGE_CONFIG = CONFIG / "gazebo_bridge.yaml"
 

@@ -7,9 +7,9 @@ import mujoco
 import numpy as np
 
 from flower_vla_ros.policy import Floats
-from flower_vla_ros.sim.model import BASE_JOINTS, STEP_S
-from flower_vla_ros.sim.scenes import CUBE_RESTING_M, CUBE_SIDE_M, LIFTED_M, Layout, Task
-from flower_vla_ros.sim.world import STEP_NS, State, World
+from flower_vla_ros.sim.mujoco.model import BASE_JOINTS, STEP_S
+from flower_vla_ros.sim.mujoco.world import STEP_NS, State, World
+from flower_vla_ros.sim.tasks import CUBE_RESTING_M, CUBE_SIDE_M, LIFTED_M, Layout, Task
 
 _RETURN_STEP = 1.0 * STEP_S
 """Of every joint on its way back, in metres or radians."""

@@ -1,0 +1,1 @@
+"""Small utilities that several packages share. They import neither torch nor ROS."""

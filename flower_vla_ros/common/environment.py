@@ -1,0 +1,33 @@
+"""Where the shipped files are, and the environment variables that ROS processes need before they start."""
+
+import os
+from importlib import metadata
+from pathlib import Path
+
+CONFIG = Path(__file__).parents[1] / "config"
+_PROFILE_VARIABLES = ("FASTDDS_DEFAULT_PROFILES_FILE", "FASTRTPS_DEFAULT_PROFILES_FILE")
+
+
+def transport_environment() -> dict[str, str]:
+    """Selects the Fast DDS profile that carries camera frames without loss, unless the user has a profile."""
+    if any(os.environ.get(name) for name in _PROFILE_VARIABLES):
+        return {}
+    # The variable was renamed after Jazzy, whose rclpy is 7. With both set, Fast DDS reads it twice and complains.
+    old = any(int(found.version.split(".")[0]) <= 7 for found in metadata.distributions(name="rclpy"))
+    return {_PROFILE_VARIABLES[old]: str(CONFIG / "fastdds.xml")}
+
+
+def isolated_environment() -> dict[str, str]:
+    """Loopback only, in another domain than the user's, so that a demo or a test can't reach a robot."""
+    # Domains above 101 would use the kernel's ephemeral ports.
+    domains = [str(domain) for domain in range(43, 102) if str(domain) != os.environ.get("ROS_DOMAIN_ID")]
+    humble = {"ROS_LOCALHOST_ONLY": "1"} if os.environ.get("ROS_DISTRO") == "humble" else {}
+    return {
+        "ROS_DOMAIN_ID": domains[os.getpid() % len(domains)],
+        "ROS_AUTOMATIC_DISCOVERY_RANGE": "LOCALHOST",
+        "ROS_STATIC_PEERS": "",
+        "ROS_DISCOVERY_SERVER": "",
+        "GZ_IP": "127.0.0.1",
+        **dict.fromkeys(_PROFILE_VARIABLES, ""),  # A user's profile may name other hosts.
+        **humble,
+    }

@@ -1,0 +1,118 @@
+"""One unbroken stretch of commands, which starts from the measured pose."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from flower_vla_ros.control.limits.cartesian import CartesianLimiter
+from flower_vla_ros.control.limits.joints import GripperLimiter, Hits, JointLimiter, VelocityLimiter
+from flower_vla_ros.robots.command_topics import BASE, GOAL_TYPES, POSE, TWIST, Values
+from flower_vla_ros.robots.profile import CARTESIAN, Profile
+from flower_vla_ros.robots.robot_model import Body
+from flower_vla_ros.robots.urdf import Pose
+
+_APPROACH_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Measured:
+    commands: Values
+    """Each joint and gripper, as the command that stands for its position."""
+    pose: Pose | None
+
+
+class Motion:
+    """Commands every channel of the outputs that `driven` touches. Those not driven stay where they began."""
+
+    def __init__(
+        self,
+        profile: Profile,
+        body: Body,
+        driven: Collection[str],
+        measured: Measured,
+        sent: Values,
+        binary: Collection[str],
+        hits: Hits,
+    ) -> None:
+        """`sent` has the commands that the robot is still following; the stream goes on from those without a step."""
+        start = measured.commands | sent
+        self._profile = profile
+        self._blended_s = 0.0
+        self._guided: set[str] = set()
+        self.joints: dict[str, JointLimiter] = {}
+        self._grippers: dict[str, GripperLimiter] = {}
+        self._base: dict[str, VelocityLimiter] = {}
+        self.effector: CartesianLimiter | None = None
+        owners = {mimic: name for name, gripper in profile.grippers.items() for mimic in gripper.mimics}
+        for output in profile.outputs_for(driven):
+            for name in (owners.get(channel, channel) for channel in output.channels):
+                if name in profile.joints:
+                    limits = body.limits[name]
+                    self.joints[name] = JointLimiter(name, limits, start[name], profile.period_s, hits)
+                elif gripper := profile.grippers.get(name):
+                    self._grippers[name] = GripperLimiter(
+                        gripper, start[name], binary=name in binary, by_goals=output.type in GOAL_TYPES
+                    )
+                elif name in BASE and profile.base:
+                    self._base[name] = VelocityLimiter(name, getattr(profile.base, name.removeprefix("base.")), hits)
+            if CARTESIAN.intersection(output.channels) and profile.end_effector and measured.pose:
+                timeout_s = output.controller_timeout_s if set(TWIST).intersection(output.channels) else None
+                target = Pose.from_values(sent) if POSE[0] in sent else measured.pose
+                self.effector = CartesianLimiter(profile.end_effector, target, measured.pose, timeout_s, hits)
+
+    def step(self, goals: Mapping[str, float], measured: Measured, elapsed_s: float) -> Values:
+        """The next command. A channel without a goal comes to rest."""
+        # A late tick must not make a longer stride: the controller would cover it in one period.
+        dt_s = min(elapsed_s, self._profile.period_s)
+        pose = Pose.from_values(goals) if POSE[0] in goals else None
+        share = self._speed_share(goals, pose, dt_s)
+        for name, joint in self.joints.items():
+            joint.step(goals.get(name), measured.commands[name], dt_s, share)
+        for name, gripper in self._grippers.items():
+            gripper.step(goals.get(name), dt_s)
+        for name, axis in self._base.items():
+            axis.step(goals.get(name), dt_s, share)
+        if self.effector:
+            if pose:
+                self.effector.goal = pose
+            elif TWIST[0] in goals:
+                self.effector.push(np.array([goals.get(name, 0.0) for name in TWIST]), dt_s)
+            self.effector.step(self._profile.period_s if TWIST[0] in self.effector.command else dt_s, share)
+        return self.command
+
+    def freeze(self) -> Values:
+        """The hold: positions stay at the last command, and velocities are zero at once."""
+        for joint in self.joints.values():
+            joint.velocity = 0.0
+        for axis in self._base.values():
+            axis.velocity = 0.0
+        for gripper in self._grippers.values():
+            gripper.freeze()
+        if self.effector:
+            self.effector.freeze()
+        return self.command
+
+    @property
+    def command(self) -> Values:
+        command = {name: joint.position for name, joint in self.joints.items()}
+        for name, gripper in self._grippers.items():
+            command |= dict.fromkeys((name, *self._profile.grippers[name].mimics), gripper.command)
+        command |= {name: axis.velocity for name, axis in self._base.items()}
+        return command | self.effector.command if self.effector else command
+
+    def _speed_share(self, goals: Mapping[str, float], pose: Pose | None, dt_s: float) -> float:
+        """The speed limits rise from zero over the blend, and stay low until a distant goal has been reached."""
+        blend_s = self._profile.safety.blend_s
+        far = {name for name, joint in self.joints.items() if name in goals and joint.is_far_from(goals[name])}
+        if pose and self.effector and self.effector.is_far_from(pose):
+            far.add(POSE[0])
+        if far - self._guided:
+            # A leader that starts late, or returns from a silence, may be anywhere.
+            self._blended_s = 0.0
+        self._guided = set(goals)
+        if self._blended_s >= blend_s:
+            return 1.0
+        if not (far and self._blended_s >= _APPROACH_SHARE * blend_s):
+            self._blended_s += dt_s
+        return min(self._blended_s / blend_s, 1.0)

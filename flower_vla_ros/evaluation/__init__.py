@@ -1,0 +1,1 @@
+"""Measures a policy: success rates in simulation, and errors against a recording."""

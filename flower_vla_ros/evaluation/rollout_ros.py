@@ -1,0 +1,89 @@
+"""One episode through the real policy node and the simulator's node, which talk over ROS 2 in lockstep."""
+
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from unittest.mock import patch
+
+from rclpy.executors import SingleThreadedExecutor
+
+from flower_vla_ros.common.environment import isolated_environment
+from flower_vla_ros.control.parameters import Parameters
+from flower_vla_ros.control.scheduler import Schedule
+from flower_vla_ros.control.sensor_buffer import Frame
+from flower_vla_ros.control.supervisor import Controller
+from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.evaluation.environment import MujocoEnvironment, Reading
+from flower_vla_ros.evaluation.rollout import DirectRunner, Pilot, Trial
+from flower_vla_ros.ros.inputs import now
+from flower_vla_ros.ros.lockstep.node import LockstepNode
+from flower_vla_ros.ros.runtime import ros_context
+from flower_vla_ros.sim.ros.lockstep import LockstepSim
+from flower_vla_ros.sim.ros.node import Settings
+
+_PATIENCE_S = 60
+"""For the exchange of messages. A prediction may take any time."""
+
+
+@dataclass
+class _RosPilot:
+    sim: LockstepSim
+    node: LockstepNode
+    executor: SingleThreadedExecutor
+    controller: Controller
+
+    def command(self, reading: Reading, frames: Mapping[str, Frame]) -> None:
+        """The simulator's node reads the robot, and commands it, by itself."""
+        self.sim.offer(frames)
+        since_s = time.monotonic()
+        while not self.sim.obey():
+            self.executor.spin_once(timeout_sec=0.05)
+            if self.node.error:
+                raise self.node.error
+            if self.node.predicting:
+                since_s = time.monotonic()
+            elif time.monotonic() > since_s + _PATIENCE_S:
+                status = self.controller.status(now(self.node.node))
+                raise FlowerError(f"The node has not answered a step for {_PATIENCE_S} s. Its status is {status!r}")
+
+
+class RosRunner(DirectRunner):
+    """Each episode has new nodes, as it has a new controller on the direct route."""
+
+    _environment: MujocoEnvironment
+
+    def run(self, episode: int) -> Trial:
+        # Two evaluations may come to share a domain, so even the clock is in a namespace.
+        namespace, size = f"/flower_eval_{os.getpid()}", self._policy.spec.image_size
+        quiet = ["--log-level", "error", "--disable-external-lib-logs", "--disable-rosout-logs"]
+        with ExitStack() as stack:
+            # An evaluation must not reach a robot.
+            stack.enter_context(patch.dict(os.environ, isolated_environment()))
+            stack.enter_context(ros_context(["--ros-args", "-r", f"/clock:={namespace}/clock", *quiet]))
+            settings = Settings(task=self._task, width=size, height=size)
+            self._sim = LockstepSim(settings, world=self._environment.world, namespace=namespace)
+            stack.callback(self._sim.destroy_node)
+            self._sim.timer.cancel()
+            return super().run(episode)
+
+    @contextmanager
+    def _pilot(self, schedule: Schedule, instruction: str) -> Iterator[Pilot]:
+        parameters = Parameters(
+            **schedule.model_dump(),
+            instruction=instruction,
+            autostart=True,
+            lockstep=True,
+            delay_ms=self._conditions.delay_ms,
+            namespace=self._sim.get_namespace(),
+        )
+        node = LockstepNode(parameters, self._environment.profile, lambda: self._policy)
+        executor = SingleThreadedExecutor()
+        executor.add_node(self._sim)
+        executor.add_node(node.node)
+        try:
+            yield _RosPilot(self._sim, node, executor, node.controller)
+        finally:
+            executor.shutdown()
+            node.close()

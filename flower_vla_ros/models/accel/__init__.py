@@ -1,0 +1,1 @@
+"""Speed-ups, and the self-test that checks them. Every private torch or libc call lives here."""

@@ -1,0 +1,166 @@
+"""Converts between a policy's numbers and a robot's channels, as checkpoint and profile declare them."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.policy import Dimension, Floats, PolicySpec
+from flower_vla_ros.robots.command_topics import BASE, TWIST
+from flower_vla_ros.robots.profile import Profile
+
+
+def describe_channel(profile: Profile, name: str, column: int) -> Dimension:
+    """A channel as a policy trained through this profile has it: SI units, and a gripper from 0 closed to 1 open."""
+    if name in profile.joints:
+        meaning: dict[str, object] = {"quantity": "joint", "unit": profile.joints[name].si_unit}
+    elif name in profile.grippers:
+        meaning = {"quantity": "gripper", "open": 1, "closed": 0}
+    elif name in BASE:
+        meaning = {"quantity": "velocity", "unit": "m/s" if name == BASE[0] else "rad/s"}
+    elif name in TWIST[:3]:
+        meaning = {"quantity": "translation", "unit": "m", "frame": "base", "adds_to": "target"}
+    else:
+        meaning = {"quantity": "rotation", "unit": "rad", "frame": "base", "adds_to": "target"}
+        meaning["rotation"] = "rotation_vector"
+    return Dimension.model_validate({"name": name, "column": column, **meaning})
+
+
+def describe_actions(profile: Profile, space: str) -> tuple[Dimension, ...]:
+    channels = enumerate(profile.action_channels(space))
+    return tuple(describe_channel(profile, name, column) for column, name in channels if name)
+
+
+def describe_state(profile: Profile, space: str) -> tuple[Dimension, ...]:
+    """The joints and grippers that the action space drives; all joints if it drives the end effector."""
+    channels = profile.action_channels(space)
+    names = [name for name in channels if name and (name in profile.joints or name in profile.grippers)]
+    if set(TWIST).intersection(channels):
+        names = [*profile.joints, *names]
+    return tuple(describe_channel(profile, name, column) for column, name in enumerate(names))
+
+
+class ActionMap:
+    """One policy on one robot. Refuses a pairing in which any number's meaning is unknown or disputed."""
+
+    def __init__(self, profile: Profile, spec: PolicySpec) -> None:
+        self.profile, self.spec = profile, spec
+        if missing := [role for role in spec.cameras if role not in profile.cameras]:
+            raise FlowerError(
+                f"The checkpoint needs the cameras {list(spec.cameras)}, but profile {profile.name} has "
+                f"{list(profile.cameras)}. Add cameras.{missing[0]}."
+            )
+        if spec.rate_hz is None:
+            raise FlowerError(
+                "The checkpoint's rate is unknown, so it can't drive a robot. Load it with a preset, or with a "
+                "statistics file that has rate_hz."
+            )
+        self.step_ns = round(1e9 / spec.rate_hz)
+
+        targets = [(index, self._channel(dimension)) for index, dimension in enumerate(spec.actions)]
+        self._indices = [index for index, name in targets if name]
+        self.channels = tuple(name for _, name in targets if name)
+        """The valid, mapped dimensions."""
+        if not self.channels:
+            raise FlowerError(f"actions.{spec.action_space} maps none of the checkpoint's dimensions. Map some.")
+        self.dimensions = {name: spec.actions[i] for name, i in zip(self.channels, self._indices, strict=True)}
+        self._scale, self._offset = np.array([self._affine(d, name) for name, d in self.dimensions.items()]).T
+        self.lead_steps = tuple(self._lead_steps(name) for name in self.channels)
+        """How far ahead of the others each channel is played."""
+        self._check_deltas()
+
+        self._state_channels = [self._state_channel(dimension) for dimension in spec.state]
+        self._state_affine = [self._affine(d, name) for d, name in zip(spec.state, self._state_channels, strict=True)]
+
+    def to_robot(self, actions: Floats) -> Floats:
+        """[steps, valid dimensions] to [steps, channels]. End-effector columns become metres and radians a step."""
+        return actions[:, self._indices].astype(np.float64) * self._scale + self._offset
+
+    def from_robot(self, rows: Floats) -> Floats:
+        """The inverse of `to_robot`, for the mapped dimensions."""
+        return (rows - self._offset) / self._scale
+
+    def state(self, positions: Mapping[str, float]) -> Floats | None:
+        """`Observation.state`, from the joint states."""
+        if not self.spec.state:
+            return None
+        commands = as_commands(self.profile, positions)
+        pairs = zip(self._state_channels, self._state_affine, strict=True)
+        return np.array([(commands[name] - offset) / scale for name, (scale, offset) in pairs], np.float32)
+
+    def _channel(self, dimension: Dimension) -> str | None:
+        channels = self.profile.action_channels(self.spec.action_space)
+        if dimension.column >= len(channels):
+            raise FlowerError(
+                f"The checkpoint's {dimension.name} is column {dimension.column}, beyond the {len(channels)} of "
+                f"{self.spec.action_space}. Use statistics that fit this action space."
+            )
+        name = channels[dimension.column]
+        if self.spec.robot and name not in (None, dimension.name):
+            raise FlowerError(
+                f"actions.{self.spec.action_space} of profile {self.profile.name} has {name} at place "
+                f"{dimension.column}, where the checkpoint was trained with {dimension.name} of {self.spec.robot}. "
+                "Use the profile that it was trained with, or fine-tune it for this one."
+            )
+        return name
+
+    def _state_channel(self, dimension: Dimension) -> str:
+        name = dimension.name if self.spec.robot else self._channel(dimension)
+        if name is None or not (name in self.profile.joints or name in self.profile.grippers):
+            raise FlowerError(
+                f"The checkpoint's state needs {dimension.name}, for which profile {self.profile.name} has no joint "
+                "or gripper. Add it, or fine-tune the checkpoint for this robot."
+            )
+        return name
+
+    def _affine(self, dimension: Dimension, name: str) -> tuple[float, float]:
+        """The robot's value is scale * number + offset."""
+        ours = describe_channel(self.profile, name, dimension.column)
+        needed = [
+            key for key in ("unit", "frame", "rotation", "adds_to", "open", "closed") if getattr(ours, key) is not None
+        ]
+        unknown = [key for key in needed if getattr(dimension, key) is None]
+        if dimension.quantity == "unknown" or (unknown and dimension.quantity == ours.quantity):
+            raise FlowerError(
+                f"The checkpoint does not declare the {', '.join(unknown) or 'meaning'} of {dimension.name}, so it "
+                f"can't drive {name}. Load it with a preset or statistics that do, or fine-tune it for this robot."
+            )
+        if dimension.quantity != ours.quantity or (ours.unit and dimension.unit != ours.unit):
+            raise FlowerError(
+                f"The checkpoint's {dimension.name} is a {dimension.quantity} (unit {dimension.unit}), but profile "
+                f"{self.profile.name} maps it to {name}, a {ours.quantity} (unit {ours.unit}). "
+                f"Correct actions.{self.spec.action_space}."
+            )
+        if name in self.profile.grippers and dimension.open is not None and dimension.closed is not None:
+            gripper = self.profile.grippers[name]
+            scale = (gripper.open - gripper.closed) / (dimension.open - dimension.closed)
+            return scale, gripper.closed - scale * dimension.closed
+        if joint := self.profile.joints.get(name):
+            scale = joint.scale * joint.per_si
+            return scale * dimension.scale, scale * dimension.offset + joint.offset
+        return dimension.scale, dimension.offset
+
+    def _lead_steps(self, name: str) -> int:
+        (output,) = self.profile.outputs_for([name])
+        steps = round(output.lead_s * 1e9 / self.step_ns)
+        if steps >= self.spec.chunk_length:
+            raise FlowerError(
+                f"{output.topic} leads by {steps} steps, but the checkpoint's chunks have {self.spec.chunk_length}. "
+                "Lower its lead_s, or fine-tune with longer chunks."
+            )
+        return steps
+
+    def _check_deltas(self) -> None:
+        for group in (TWIST[:3], TWIST[3:]):
+            found = {(d.frame, d.rotation, d.adds_to) for name, d in self.dimensions.items() if name in group}
+            if len(found) > 1:
+                raise FlowerError(f"The checkpoint gives {list(group)} differing conventions: {found}. Give them one.")
+
+
+def as_commands(profile: Profile, positions: Mapping[str, float]) -> dict[str, float]:
+    """The command that stands for each measured joint and gripper. A gripper's may differ from its state."""
+    grippers = {
+        name: profile.grippers[name].command(stroke.opening(positions[stroke.joint]))
+        for name, stroke in profile.strokes.items()
+    }
+    return {name: positions[name] for name in profile.joints} | grippers

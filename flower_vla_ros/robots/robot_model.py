@@ -1,0 +1,118 @@
+"""What the profile and the URDF say together: each joint's limits, and where the end effector is."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from flower_vla_ros.common.config_files import read_bytes
+from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.robots.profile import CARTESIAN, Profile
+from flower_vla_ros.robots.schema import Joint, Rates
+from flower_vla_ros.robots.urdf import Chain, Pose, UrdfJoint, arm_chain, parse_joints
+
+_SAME_POSE = 1e-6
+
+
+@dataclass(frozen=True)
+class JointLimits:
+    """In the joint's own unit."""
+
+    lower: float
+    upper: float
+    rates: Rates
+
+
+class Body:
+    """Refuses to exist until all that it takes to move `channels` safely is known."""
+
+    def __init__(self, profile: Profile, channels: Collection[str], description: str | None = None) -> None:
+        self._profile = profile
+        joints: dict[str, UrdfJoint] = {}
+        if profile.urdf:
+            joints = parse_joints(read_bytes(profile.urdf), profile.urdf)
+        elif description:
+            joints = parse_joints(description, profile.description_topic)
+        self.described = bool(joints.keys() & profile.joints.keys())
+        """Whether the URDF is of this robot."""
+        source = profile.urdf or profile.description_topic
+        commanded = {name for output in profile.outputs_for(channels) for name in output.channels}
+        self.limits: dict[str, JointLimits] = {}
+        for name, joint in profile.joints.items():
+            try:
+                self.limits[name] = _limits(name, joint, joints.get(name), source)
+            except FlowerError:
+                if name in commanded:
+                    raise
+
+        palms = [joints[stroke.joint].parent for stroke in profile.strokes.values() if stroke.joint in joints]
+        self.arms = [arm_chain(joints, link, profile.joints) for link in palms]
+        """The chain to each gripper that the URDF has."""
+
+        self._chain: Chain | None = None
+        effector = profile.end_effector
+        if effector and effector.tip_link and CARTESIAN & commanded:
+            if not joints:
+                raise FlowerError(
+                    f"end_effector.tip_link needs a URDF, and none has come on {source}. "
+                    "Start robot_state_publisher, or set `urdf` in the profile."
+                )
+            self._chain = Chain(joints, effector.frame, effector.tip_link)
+            for name in self._chain.moving:
+                if name not in profile.joints:
+                    raise FlowerError(f"{name} moves {effector.tip_link}, but is not under `joints`. Add it there.")
+
+    def tip_pose(self, positions: Mapping[str, float]) -> Pose | None:
+        """None if the pose comes from a topic, or is not needed."""
+        return self._chain.pose(self.in_si(positions)) if self._chain else None
+
+    def differs(self, other: "Body", joints: Collection[str], positions: Mapping[str, float]) -> bool:
+        """In the limits of `joints`, or in where the tip is."""
+        ours, theirs = self.tip_pose(positions), other.tip_pose(positions)
+        moved = ours and theirs and abs(ours.motion_to(theirs)).max() > _SAME_POSE
+        return bool(moved) or any(self.limits[name] != other.limits[name] for name in joints)
+
+    def in_si(self, positions: Mapping[str, float]) -> dict[str, float]:
+        return {name: positions[name] / joint.per_si for name, joint in self._profile.joints.items()}
+
+    def out_of_bounds(self, channels: Collection[str], positions: Mapping[str, float], pose: Pose | None) -> str | None:
+        """Why `channels` can't be commanded from here: further outside a limit than one command may move."""
+        period_s, effector = self._profile.period_s, self._profile.end_effector
+        for name in (name for output in self._profile.outputs_for(channels) for name in output.channels):
+            if limits := self.limits.get(name):
+                slack = limits.rates.max_velocity * period_s
+                if not limits.lower - slack <= positions[name] <= limits.upper + slack:
+                    return (
+                        f"Joint {name} is at {positions[name]:.3f}, outside its limits, {limits.lower:g} to "
+                        f"{limits.upper:g}. Move it inside, or check its unit."
+                    )
+        if effector and pose and CARTESIAN.intersection(channels):
+            box = effector.workspace
+            if (
+                abs(pose.position - pose.position.clip(box.min, box.max)).max()
+                > effector.linear.max_velocity * period_s
+            ):
+                return (
+                    f"The end effector is at {pose.position.round(3).tolist()}, outside the workspace, "
+                    f"{list(box.min)} to {list(box.max)}. Move it inside, or correct end_effector.workspace."
+                )
+        return None
+
+
+def _limits(name: str, joint: Joint, described: UrdfJoint | None, source: object) -> JointLimits:
+    """The tighter of the two sources."""
+
+    def given(key: str, urdf_key: str) -> list[float]:
+        from_urdf = getattr(described, urdf_key, None)
+        found = [v for v in (getattr(joint, key), from_urdf and from_urdf * joint.per_si) if v is not None]
+        if not found:
+            raise FlowerError(
+                f"Joint {name} has no {key} limit, in the profile or from {source}. "
+                f"Publish the robot's description there, or set joints.{name}.{key}."
+            )
+        return found
+
+    lower, upper = max(given("min", "lower")), min(given("max", "upper"))
+    if lower >= upper:
+        raise FlowerError(f"Joint {name} has no range: from {lower:g} to {upper:g}. Correct its min, max and unit.")
+    velocity = min(given("max_velocity", "velocity"))
+    rates = Rates(max_velocity=velocity, max_acceleration=joint.max_acceleration, max_lead=joint.max_lead)
+    return JointLimits(lower, upper, rates)

@@ -1,0 +1,1 @@
+"""The policy node driven step by step by a simulator, so that a run is reproducible."""

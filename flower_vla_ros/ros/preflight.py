@@ -1,0 +1,180 @@
+"""Compares the live graph with a profile and a checkpoint. It holds no command publisher, so it moves nothing."""
+
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import cv2
+import numpy as np
+from rclpy.node import Node
+
+from flower_vla_ros.control.parameters import NODE_NAME, Parameters
+from flower_vla_ros.control.sensor_buffer import Snapshot
+from flower_vla_ros.control.supervisor import Controller
+from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.policy import Policy
+from flower_vla_ros.robots.command_topics import GOAL_TYPES, stamp_ns
+from flower_vla_ros.robots.profile import Profile
+from flower_vla_ros.ros.inputs import InputTopics, now
+from flower_vla_ros.ros.node import new_node
+from flower_vla_ros.ros.outputs import CommandOutputs, CommandTopic
+from flower_vla_ros.ros.runtime import STEADY, spin
+
+_NODE_TOPICS = ("commands", "authority", "active_instruction", "episode")
+_RANGE_MARGIN = 0.1
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    found: str
+    fault: str | None = None
+    """What is wrong, and the fix."""
+
+
+@dataclass(frozen=True)
+class Report:
+    findings: list[Finding]
+    record_command: str
+
+
+def check_graph(
+    parameters: Parameters, profile: Profile, policy: Policy | None, seconds: float, pictures: Path
+) -> Report:
+    node = new_node(f"{NODE_NAME}_check", parameters)
+    try:
+        controller = Controller(profile, policy.spec if policy else None, parameters)
+        inputs = InputTopics(node, controller)
+        outputs = CommandOutputs(node, profile, profile.outputs_for(controller.channels), dry_run=True)
+
+        def watch_graph() -> None:
+            inputs.watch_graph()
+            outputs.problem()  # Asks each controller for its settings.
+
+        node.create_timer(0.1, watch_graph, clock=STEADY)
+        _listen(node, 1.5)
+        before = [sensor.received for sensor in inputs.sensors]
+        _listen(node, seconds)
+        rates = [(sensor.received - count) / seconds for sensor, count in zip(inputs.sensors, before, strict=True)]
+        inputs_ready = not controller.inputs.problem(now(node).ros_ns)
+        findings = [*_sensors(node, controller, inputs, rates), *_robot(node, controller), *_outputs(node, outputs)]
+        if policy and inputs_ready:
+            findings += _policy(policy, controller.inputs.snapshot(), parameters, pictures)
+        return Report(findings, _record_command(node, profile, inputs))
+    finally:
+        node.destroy_node()
+
+
+def _listen(node: Node, seconds: float) -> None:
+    enough = threading.Event()
+    timer = threading.Timer(seconds, enough.set)
+    timer.daemon = True
+    timer.start()
+    spin(node, enough)
+
+
+def _sensors(node: Node, controller: Controller, inputs: InputTopics, rates: list[float]) -> Iterator[Finding]:
+    timelines = {inputs.cameras[role].topic: timeline for role, timeline in controller.inputs.cameras.items()}
+    for sensor, rate in zip(inputs.sensors, rates, strict=True):
+        message = sensor.last
+        if message is None:
+            offered = [name for name, kinds in node.get_topic_names_and_types() if sensor.type_name in kinds]
+            own = f"{node.get_fully_qualified_name()}/"
+            others = [name for name in offered if node.count_publishers(name) and not name.startswith(own)]
+            silent = f"Start its driver, or correct the profile. Published topics of this type: {others}."
+            yield Finding(sensor.topic, "no messages", sensor.mismatch() or silent)
+            continue
+        found = f"{rate:.1f} Hz, {sensor.qos}"
+        if stamp_ns(message):
+            found += f", stamped {(sensor.received_ns - stamp_ns(message)) / 1e6:.0f} ms before arrival"
+        if hasattr(message, "encoding"):
+            found += f", {message.width}x{message.height} {message.encoding}"
+        elif hasattr(message, "format"):
+            found += f", {message.format}"
+        elif hasattr(message, "name"):
+            found += f", joints {', '.join(message.name)}"
+        timeline = timelines.get(sensor.topic, controller.inputs.pose if hasattr(message, "pose") else None)
+        yield Finding(sensor.topic, found, timeline.problem(now(node).ros_ns) if timeline else None)
+
+
+def _robot(node: Node, controller: Controller) -> Iterator[Finding]:
+    moment = now(node)
+    problems = [
+        problem for timeline in controller.inputs.joints.values() if (problem := timeline.problem(moment.ros_ns))
+    ]
+    total = len(controller.inputs.joints)
+    yield Finding("joint names", f"{total - len(problems)} of {total} found", " ".join(problems[:3]) or None)
+    limits = controller.body.limits if controller.body else {}
+    found, fault = f"known for {len(limits)} joints", None if controller.body else controller.body_problem
+    if controller.body and not problems:
+        measured = controller.measured()
+        fault = controller.body.out_of_bounds(controller.channels, measured.commands, measured.pose)
+    yield Finding("limits", found, fault)
+    safety = controller.profile.safety
+    for subject, button in (("emergency stop", safety.emergency_stop), ("dead-man button", safety.dead_man)):
+        if button:
+            count = node.count_publishers(node.resolve_topic_name(button.topic))
+            yield Finding(subject, f"{count} publishers", None if count else f"Publish {button.topic}.")
+
+
+def _outputs(node: Node, outputs: CommandOutputs) -> Iterator[Finding]:
+    for sender in outputs.senders:
+        if sender.output.type in GOAL_TYPES:
+            served = node.count_publishers(f"{sender.topic}/_action/status")
+            yield Finding(sender.topic, f"{served} action servers", None if served else "Start the gripper's driver.")
+            continue
+        listeners = node.get_subscriptions_info_by_topic(sender.topic)
+        kinds = sorted({listener.topic_type for listener in listeners})
+        rivals = [i.node_name for i in node.get_publishers_info_by_topic(sender.topic) if i.node_name != NODE_NAME]
+        found, fault = f"{len(listeners)} subscribers", sender.problem()
+        if isinstance(sender, CommandTopic) and (order := sender.controller_order()):
+            found += f", controller order {', '.join(order)}"
+        if rivals:
+            fault = f"{', '.join(rivals)} also publishes here. Stop it, or remap it to one of teleop.inputs."
+        elif not listeners:
+            fault = "Nothing listens. Start the controller, or correct the topic."
+        elif sender.output.ros_type not in kinds:
+            fault = f"It takes {', '.join(kinds)}, but the profile sends {sender.output.ros_type}. Correct `type`."
+        yield Finding(sender.topic, found, fault)
+
+
+def _policy(policy: Policy, snapshot: Snapshot, parameters: Parameters, pictures: Path) -> Iterator[Finding]:
+    spec = policy.spec
+    state = [] if snapshot.state is None else snapshot.state.tolist()
+    for dimension, value, (low, high) in zip(spec.state, state, spec.state_range, strict=False):
+        margin = max(_RANGE_MARGIN * (high - low), 0.02)
+        if not low - margin <= value <= high + margin:
+            fix = f"Training saw {low:.3f} to {high:.3f}. Start from a pose like the recordings', or check its unit."
+            yield Finding(f"state {dimension.name}", f"{value:.3f}", fix)
+    try:
+        observation = snapshot.observation(parameters.instruction)
+        pictures.mkdir(parents=True, exist_ok=True)
+        for role, frames in observation.images.items():
+            path = pictures / f"{role}.png"
+            path.write_bytes(cv2.imencode(".png", policy.model_view(frames[-1])[..., ::-1])[1].tobytes())
+            yield Finding(f"picture {role}", f"saved as {path}")
+        seconds = []
+        for _ in range(3):
+            began = time.perf_counter()
+            actions = policy.predict(observation).actions
+            seconds.append(time.perf_counter() - began)
+    except FlowerError as error:
+        yield Finding("inference", "failed", str(error))
+        return
+    budget_s = spec.chunk_length / (spec.rate_hz or 1) / 2
+    found = f"{max(seconds[1:]) * 1e3:.0f} ms of the {budget_s * 1e3:.0f} ms that half a chunk lasts"
+    fault: str | None = None
+    if not np.isfinite(actions).all():
+        fault = "It returned a non-finite action. Check the checkpoint."
+    elif max(seconds[1:]) > budget_s and spec.chunk_length > 1 and parameters.mode != "sync":
+        fault = "The robot would pause between chunks. Use a faster device, or accept that with mode:=sync."
+    yield Finding("inference", found, fault)
+
+
+def _record_command(node: Node, profile: Profile, inputs: InputTopics) -> str:
+    others = [profile.description_topic, *(f"{NODE_NAME}/{name}" for name in _NODE_TOPICS)]
+    topics = [sensor.topic for sensor in inputs.sensors] + [node.resolve_topic_name(topic) for topic in others]
+    sim_time = " --use-sim-time" if node.get_parameter("use_sim_time").value else ""
+    return f"ros2 bag record{sim_time} {' '.join(topics)}"

@@ -1,0 +1,58 @@
+"""What the policy sees and plans, for people and for RViz or Foxglove. Nothing is built unless someone subscribes."""
+
+from array import array
+
+from geometry_msgs.msg import Point, Pose, PoseArray, Quaternion
+from rclpy.duration import Duration
+from rclpy.node import Node
+from rclpy.time import Time
+from sensor_msgs.msg import Image
+from trajectory_msgs.msg import JointTrajectory, JointTrajectoryPoint
+
+from flower_vla_ros.control.planned_path import planned_path
+from flower_vla_ros.control.scheduler import Request
+from flower_vla_ros.control.supervisor import Controller
+from flower_vla_ros.policy import ActionChunk, Policy
+from flower_vla_ros.robots.command_topics import POSE
+from flower_vla_ros.ros.runtime import report_publisher
+
+
+class Displays:
+    def __init__(self, node: Node, policy: Policy, controller: Controller) -> None:
+        self._policy, self._controller = policy, controller
+        self._chunk = report_publisher(node, JointTrajectory, "~/action_chunk", 10)
+        self._path = report_publisher(node, PoseArray, "~/planned_path", 1)
+        self._views = {role: report_publisher(node, Image, f"~/model_input/{role}", 1) for role in policy.spec.cameras}
+
+    def show_chunk(self, chunk: ActionChunk, stamp_ns: int) -> None:
+        if self._chunk.get_subscription_count() and (mapping := self._controller.mapping):
+            message = JointTrajectory(joint_names=list(chunk.names))
+            message.header.stamp = Time(nanoseconds=stamp_ns).to_msg()
+            message.points = [
+                JointTrajectoryPoint(positions=row, time_from_start=Duration(nanoseconds=k * mapping.step_ns).to_msg())
+                for k, row in enumerate(chunk.actions.tolist(), start=1)
+            ]
+            self._chunk.publish(message)
+
+    def show_plan(self, stamp_ns: int) -> None:
+        if self._path.get_subscription_count():
+            message = PoseArray()
+            message.header.stamp = Time(nanoseconds=stamp_ns).to_msg()
+            message.header.frame_id, poses = planned_path(self._controller)
+            for pose in poses:
+                x, y, z, qx, qy, qz, qw = map(pose.values().get, POSE)
+                message.poses.append(
+                    Pose(position=Point(x=x, y=y, z=z), orientation=Quaternion(x=qx, y=qy, z=qz, w=qw))
+                )
+            self._path.publish(message)
+
+    def show_inputs(self, request: Request) -> None:
+        for role, publisher in self._views.items():
+            if publisher.get_subscription_count():
+                pixels = self._policy.model_view(request.snapshot.frames[role][-1]())
+                height, width, _ = pixels.shape
+                # Assigning bytes would check every element.
+                data = array("B", pixels.tobytes())
+                message = Image(height=height, width=width, encoding="rgb8", step=width * 3, data=data)
+                message.header.stamp = Time(nanoseconds=request.snapshot.stamp_ns).to_msg()
+                publisher.publish(message)

@@ -1,0 +1,1 @@
+"""Scripted experts, and the recording of their demonstrations as rosbags."""

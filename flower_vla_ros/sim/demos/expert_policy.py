@@ -1,0 +1,54 @@
+"""The scripted expert as a `Policy`. It reads the simulator's state, and ignores cameras and instruction."""
+
+from collections.abc import Callable, Sequence
+from itertools import islice
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from flower_vla_ros.policy import ActionChunk, Image, Observation, Policy, PolicySpec
+from flower_vla_ros.robots.action_map import ActionMap, describe_actions
+from flower_vla_ros.robots.command_topics import TWIST
+from flower_vla_ros.robots.profile import load_profile
+from flower_vla_ros.sim.demos.expert import PERIOD_S, RATE_HZ, Expert
+from flower_vla_ros.sim.mujoco.world import State
+from flower_vla_ros.sim.tasks import Task, choose_action_space
+
+
+class ExpertPolicy(Policy):
+    def __init__(self, task: Task, observe: Callable[[], State], action_space: str | None = None) -> None:
+        """`observe` gives the simulator's present state."""
+        profile, space = load_profile(task.robot.profile), choose_action_space(task, action_space)
+        self._spec = PolicySpec(
+            action_space=space,
+            actions=describe_actions(profile, space),
+            cameras=tuple(profile.cameras),
+            image_size=64,
+            rate_hz=RATE_HZ,
+            chunk_length=8,
+            play_steps=4,
+            robot=profile.name,
+        )
+        self._mapping, self._expert, self._observe = ActionMap(profile, self._spec), Expert(task), observe
+        self._per_step = np.array([PERIOD_S if name in TWIST else 1.0 for name in self._mapping.channels])
+
+    @property
+    def spec(self) -> PolicySpec:
+        return self._spec
+
+    def predict_batch(
+        self,
+        observations: Sequence[Observation],
+        *,
+        noise: Sequence[ArrayLike | None] | None = None,
+        prefix: Sequence[ArrayLike | None] | None = None,
+        delay_steps: Sequence[int] | None = None,
+    ) -> list[ActionChunk]:
+        moves = islice(self._expert.rehearse(self._observe()), self._spec.chunk_length)
+        commands = [self._expert.channels(move) for _, move in moves]
+        rows = np.array([[command[name] for name in self._mapping.channels] for command in commands]) * self._per_step
+        actions = self._mapping.from_robot(rows).astype(np.float32)
+        return [ActionChunk(actions, self._spec.action_names) for _ in observations]
+
+    def model_view(self, image: Image) -> Image:
+        return image

@@ -1,0 +1,1 @@
+"""The simulated robots in MuJoCo: physics, joint controllers and cameras."""

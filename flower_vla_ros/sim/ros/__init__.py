@@ -1,0 +1,1 @@
+"""The ROS node that makes the MuJoCo simulator look like a real robot."""
