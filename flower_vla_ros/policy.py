@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import Field, model_validator
 
-from flower_vla_ros.common.config_files import Frozen
+from flower_vla_ros.common.config_files import StrictModel
 from flower_vla_ros.common.limits import MAX_IMAGE_SIDE, MAX_INSTRUCTION_CHARACTERS
 from flower_vla_ros.errors import FlowerError
 
@@ -21,7 +21,7 @@ Quantity = Literal["joint", "gripper", "translation", "rotation", "velocity", "u
 RotationForm = Literal["rotation_vector", "euler_xyz", "euler_xyz_difference"]
 
 
-class Dimension(Frozen):
+class Dimension(StrictModel):
     """The meaning of one number of an action or a state. None stands for unknown, and can't drive a robot."""
 
     name: str
@@ -51,7 +51,7 @@ class Dimension(Frozen):
         return self
 
 
-class PolicySpec(Frozen):
+class PolicySpec(StrictModel):
     """What a checkpoint needs, and what its numbers mean."""
 
     action_space: str

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field
 
-from flower_vla_ros.common.config_files import Frozen
+from flower_vla_ros.common.config_files import StrictModel
 from flower_vla_ros.common.limits import MAX_IMAGE_SIDE
 from flower_vla_ros.errors import FlowerError
 
@@ -25,7 +25,7 @@ SUITES = (
 )
 
 
-class Settings(Frozen):
+class BenchSettings(StrictModel):
     """The options of `flower-vla bench`. A suite reads those that concern it; None is the checkpoint's own value."""
 
     size: Literal["full", "small"] = "full"

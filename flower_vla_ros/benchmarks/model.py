@@ -13,7 +13,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from flower_vla_ros.benchmarks import Report, Settings, in_new_process, percentiles_ms, processor
+from flower_vla_ros.benchmarks import BenchSettings, Report, in_new_process, percentiles_ms, processor
 from flower_vla_ros.loading import load_policy
 from flower_vla_ros.policy import Observation
 
@@ -21,7 +21,7 @@ DEFAULT_RUNS = {"cpu": 10, "cuda": 200}
 GIB = 1 << 30
 
 
-def write_checkpoint(folder: Path, settings: Settings) -> dict[str, Any]:
+def write_checkpoint(folder: Path, settings: BenchSettings) -> dict[str, Any]:
     """Writes the checkpoint, and returns the options that load it as `settings` ask."""
     from flower_vla_ros.models.devices import choose_device, choose_dtype
     from flower_vla_ros.models.flower.random_weights import write_generated_checkpoint
@@ -71,7 +71,7 @@ def peak_memory(device: Any) -> dict[str, float | None]:
     }
 
 
-def _measure(name: str, folder: Path, options: dict[str, Any], settings: Settings) -> tuple[Any, ...]:
+def _measure(name: str, folder: Path, options: dict[str, Any], settings: BenchSettings) -> tuple[Any, ...]:
     """What was measured, its figures, and the actions."""
     started = time.perf_counter()
     policy: Any = load_policy(folder, **options)
@@ -108,7 +108,7 @@ def _measure(name: str, folder: Path, options: dict[str, Any], settings: Setting
     return conditions, figures, actions
 
 
-def run(settings: Settings) -> Report:
+def run(settings: BenchSettings) -> Report:
     with tempfile.TemporaryDirectory(prefix="flower-bench-") as scratch:
         folder = Path(scratch)
         with Console(stderr=True).status("Generating weights"):

@@ -23,7 +23,7 @@ from std_msgs.msg import String
 from std_srvs.srv import Trigger
 from trajectory_msgs.msg import JointTrajectory
 
-from flower_vla_ros.benchmarks import Report, Settings, in_new_process, percentiles_ms, processor
+from flower_vla_ros.benchmarks import BenchSettings, Report, in_new_process, percentiles_ms, processor
 from flower_vla_ros.benchmarks.model import write_checkpoint
 from flower_vla_ros.bringup import run_node
 from flower_vla_ros.common.environment import isolated_environment
@@ -86,7 +86,7 @@ def _run_node(robot: Path, checkpoint: Path, options: dict[str, Any], durations:
 class _Robot(Node):
     """Times are wall-clock seconds, as the stamps are."""
 
-    def __init__(self, profile: Profile, settings: Settings) -> None:
+    def __init__(self, profile: Profile, settings: BenchSettings) -> None:
         super().__init__("robot")
         self._world = World(_TASK)
         self._world.reset(draw_layout(_TASK, episode_random(0, 0)))
@@ -221,7 +221,7 @@ def _measure(robot: _Robot, profile: Profile, runs: int, durations: Any, kill: C
     return {name: round(value, 2) for name, value in figures.items()}
 
 
-def run(settings: Settings) -> Report:
+def run(settings: BenchSettings) -> Report:
     os.environ.update(isolated_environment())
     runs = settings.runs or (100 if settings.size == "small" else 10)
     spawn = get_context("spawn")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from rich.console import Console
 
-from flower_vla_ros.benchmarks import Report, Settings, in_new_process, percentiles_ms
+from flower_vla_ros.benchmarks import BenchSettings, Report, in_new_process, percentiles_ms
 from flower_vla_ros.benchmarks.model import DEFAULT_RUNS, machine, peak_memory, timed
 from flower_vla_ros.loading import load_policy
 from flower_vla_ros.policy import Observation
@@ -17,7 +17,7 @@ from flower_vla_ros.policy import Observation
 _SHOWN = {"size", "camera_width", "camera_height", "batch"}
 
 
-def _write_checkpoint(folder: Path, settings: Settings) -> None:
+def _write_checkpoint(folder: Path, settings: BenchSettings) -> None:
     from flower_vla_ros.models.devices import choose_device, choose_dtype
     from flower_vla_ros.models.openvla.random_weights import write_generated_checkpoint
 
@@ -25,7 +25,7 @@ def _write_checkpoint(folder: Path, settings: Settings) -> None:
     write_generated_checkpoint(folder, small=settings.size == "small")
 
 
-def _measure(folder: Path, fast: bool, settings: Settings) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+def _measure(folder: Path, fast: bool, settings: BenchSettings) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """The observation never changes, so each action is the next call's draft unless drafts are turned down."""
     started = time.perf_counter()
     policy: Any = load_policy(folder, device=settings.device, dtype=settings.dtype, stats="bridge_orig", fast=fast)
@@ -56,7 +56,7 @@ def _measure(folder: Path, fast: bool, settings: Settings) -> tuple[dict[str, An
     return {"model": "OpenVLA, generated weights", **machine(device), **prompt, "runs": runs}, rows
 
 
-def run(settings: Settings) -> Report:
+def run(settings: BenchSettings) -> Report:
     with tempfile.TemporaryDirectory(prefix="flower-bench-") as scratch:
         with Console(stderr=True).status("Generating weights"):
             in_new_process(_write_checkpoint, Path(scratch), settings)

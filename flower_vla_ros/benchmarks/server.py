@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from rich.console import Console
 
-from flower_vla_ros.benchmarks import Report, Settings, in_new_process, percentiles_ms, processor
+from flower_vla_ros.benchmarks import BenchSettings, Report, in_new_process, percentiles_ms, processor
 from flower_vla_ros.benchmarks.model import DEFAULT_RUNS, write_checkpoint
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import ActionChunk, Image, Observation, Policy, PolicySpec
@@ -46,7 +46,7 @@ class _Instant(Policy):
         return image
 
 
-def _serve(settings: serving.Settings, instant: PolicySpec | None, pipe: Connection) -> None:
+def _serve(settings: serving.ServerSettings, instant: PolicySpec | None, pipe: Connection) -> None:
     try:
         if instant:
             hosted, facts = Hosted(_Instant(instant), "bilinear", turns_frames=False), {}
@@ -65,7 +65,9 @@ def _serve(settings: serving.Settings, instant: PolicySpec | None, pipe: Connect
 
 
 @contextmanager
-def _server(settings: serving.Settings, instant: PolicySpec | None = None) -> Iterator[tuple[str, dict[str, str]]]:
+def _server(
+    settings: serving.ServerSettings, instant: PolicySpec | None = None
+) -> Iterator[tuple[str, dict[str, str]]]:
     context = get_context("spawn")
     ours, theirs = context.Pipe(duplex=False)
     process = context.Process(target=_serve, args=(settings, instant, theirs))
@@ -84,7 +86,7 @@ def _server(settings: serving.Settings, instant: PolicySpec | None = None) -> It
         process.join()
 
 
-def _query(spec: PolicySpec, instruction: str, settings: Settings) -> Query:
+def _query(spec: PolicySpec, instruction: str, settings: BenchSettings) -> Query:
     shape, prefix = (spec.frames, settings.camera_height, settings.camera_width, 3), settings.prefix
     images = {role: np.random.default_rng(0).integers(0, 256, shape, np.uint8) for role in spec.cameras}
     rest = np.zeros((spec.chunk_length // 2, len(spec.actions))) if prefix else None
@@ -119,14 +121,14 @@ def _measure(name: str, url: str, query: Query, clients: int, runs: int) -> dict
     }
 
 
-def run(settings: Settings) -> Report:
+def run(settings: BenchSettings) -> Report:
     limits = {"port": 0, "max_connections": 2 * settings.clients, "max_queue": settings.clients}
     with (
         tempfile.TemporaryDirectory(prefix="flower-bench-") as folder,
         Console(stderr=True).status("Loading") as status,
     ):
         options = in_new_process(write_checkpoint, Path(folder), settings)
-        served = serving.Settings.model_validate({"checkpoint": folder, "load_options": options, **limits})
+        served = serving.ServerSettings.model_validate({"checkpoint": folder, "load_options": options, **limits})
         with _server(served) as (url, facts):
             with closing(RemotePolicy(url, _PATIENT)) as policy:
                 spec = policy.spec

@@ -37,12 +37,14 @@ def command(
     from rich.console import Console
     from rich.table import Table
 
-    from flower_vla_ros.benchmarks import SUITES, Settings
+    from flower_vla_ros.benchmarks import SUITES, BenchSettings
     from flower_vla_ros.common.config_files import validate
 
     if suite not in SUITES:
         raise FlowerError(f"There is no benchmark {suite!r}. Choose one of {', '.join(SUITES)}.")
-    settings = validate(Settings, {name: arguments[name] for name in Settings.model_fields}, "flower-vla bench")
+    settings = validate(
+        BenchSettings, {name: arguments[name] for name in BenchSettings.model_fields}, "flower-vla bench"
+    )
     report = import_module(f"flower_vla_ros.benchmarks.{suite}").run(settings)
     if as_json:
         print(json.dumps({"suite": suite, **asdict(report)}, indent=2))

@@ -43,11 +43,11 @@ def command(
     from flower_vla_ros.common.config_files import validate
     from flower_vla_ros.evaluation.evaluate import evaluate
     from flower_vla_ros.evaluation.results import Results, summarise
-    from flower_vla_ros.evaluation.rollout import Conditions
+    from flower_vla_ros.evaluation.rollout import EvalSettings
     from flower_vla_ros.evaluation.runners import expand_tasks
 
-    chosen = {name: given[name] for name in Conditions.model_fields if given[name] != "" or name == "checkpoint"}
-    conditions = validate(Conditions, chosen, "The options")
+    chosen = {name: given[name] for name in EvalSettings.model_fields if given[name] != "" or name == "checkpoint"}
+    conditions = validate(EvalSettings, chosen, "The options")
     tasks = expand_tasks(task or ["bimanual-pick"], episodes, conditions)
     results = Results(output, conditions) if output else None
     running = evaluate(tasks, episodes, conditions, results, workers)

@@ -10,10 +10,10 @@ import typer
 from flower_vla_ros.common.config_files import validate
 from flower_vla_ros.common.limits import ACTION_SPACES
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.training.settings import Data, Machine, Selection, Settings
+from flower_vla_ros.training.settings import Data, Machine, Selection, TrainSettings
 
 _OWN_ROBOT = re.compile(rf"(?P<robot>.+?)(:(?P<space>{'|'.join(ACTION_SPACES)}))?=(?P<path>.+)", re.DOTALL)
-_USUAL, _ALL, _MACHINE = Settings(size="tiny"), Selection(), Machine()
+_USUAL, _ALL, _MACHINE = TrainSettings(size="tiny"), Selection(), Machine()
 
 
 def _option(text: str, *names: str) -> Any:
@@ -99,7 +99,7 @@ def command(
     def section(model: Any) -> Any:
         return validate(model, {name: given[name] for name in model.model_fields if name in given}, "finetune")
 
-    arguments = _data(data, robot, action_space), output, section(Settings), section(Selection), section(Machine)
+    arguments = _data(data, robot, action_space), output, section(TrainSettings), section(Selection), section(Machine)
 
     from flower_vla_ros.training.finetuning import finetune
 

@@ -38,10 +38,10 @@ def command(
 
     with interruption() as done:
         from flower_vla_ros.sim.ros.lockstep import LockstepSim
-        from flower_vla_ros.sim.ros.node import Settings, SimNode
+        from flower_vla_ros.sim.ros.node import SimNode, SimSettings
         from flower_vla_ros.sim.video import check_gif_path, write_gif
 
-        settings = validate(Settings, {name: given[name] for name in Settings.model_fields}, "The options")
+        settings = validate(SimSettings, {name: given[name] for name in SimSettings.model_fields}, "The options")
         if gif:
             check_gif_path(gif)
         with ros_context(ros_arguments()), ExitStack() as stack:

@@ -18,7 +18,7 @@ _YAML_HINT = (
 )
 
 
-class Frozen(BaseModel):
+class StrictModel(BaseModel):
     """A value that can't change, has no unknown keys and holds only finite numbers."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)

@@ -9,7 +9,7 @@ _MOVED_SHARE = 0.25
 _MATCHED_SHARE = 0.1
 
 
-class Grips:
+class GraspMemory:
     """A gripper that holds an object lags its command for ever, so starting from its measurement would drop that."""
 
     def __init__(self, profile: Profile) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from flower_vla_ros.control.limits.command_limiter import Motion
+from flower_vla_ros.control.limits.command_limiter import CommandLimiter
 from flower_vla_ros.policy import Floats
 from flower_vla_ros.robots.action_map import ActionMap
 from flower_vla_ros.robots.command_topics import BASE, TWIST, Values
@@ -39,7 +39,7 @@ class Plan:
 class Playback:
     """Reads one plan, from `from_ns` on, into goals for a motion."""
 
-    def __init__(self, plan: Plan, mapping: ActionMap, motion: Motion, from_ns: int) -> None:
+    def __init__(self, plan: Plan, mapping: ActionMap, motion: CommandLimiter, from_ns: int) -> None:
         self.plan, self._mapping, self._motion = plan, mapping, motion
         self._read_ns = max(from_ns, plan.start_ns)
         self._origin_ns = self._read_ns

@@ -3,12 +3,12 @@
 import numpy as np
 
 from flower_vla_ros.control.limits.cartesian import base_frame_motion
-from flower_vla_ros.control.supervisor import Controller
+from flower_vla_ros.control.supervisor import Supervisor
 from flower_vla_ros.robots.command_topics import TWIST
 from flower_vla_ros.robots.urdf import Pose
 
 
-def planned_path(controller: Controller) -> tuple[str, list[Pose]]:
+def planned_path(controller: Supervisor) -> tuple[str, list[Pose]]:
     """A frame, and a pose in it for each step and arm. A joint plan needs the URDF. The base's motion is left out."""
     mapping, body, effector = controller.mapping, controller.body, controller.profile.end_effector
     if not (mapping and body and controller.scheduler and controller.scheduler.plan):

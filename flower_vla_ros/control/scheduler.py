@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 from pydantic import Field
 
-from flower_vla_ros.common.config_files import Frozen
+from flower_vla_ros.common.config_files import StrictModel
 from flower_vla_ros.control.plan import Plan
 from flower_vla_ros.control.sensor_buffer import Snapshot
 from flower_vla_ros.errors import FlowerError
@@ -20,7 +20,7 @@ Mode = Literal["auto", "sync", "async", "average", "rtc"]
 _LATE_CHUNKS_TO_STOP = 3
 
 
-class Schedule(Frozen):
+class Schedule(StrictModel):
     mode: Mode = Field(
         "auto",
         description="sync: hold, predict, play. async: switch to each chunk as it comes. average: the mean of the "

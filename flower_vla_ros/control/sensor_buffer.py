@@ -24,7 +24,7 @@ Frame = Callable[[], Image]
 _CLOCK_MISMATCH_NS = 3600 * 10**9
 
 
-class Timeline(Generic[T]):
+class StampedBuffer(Generic[T]):
     """The recent values of one input."""
 
     def __init__(self, label: str, profile: Profile, history_ns: int = 0) -> None:
@@ -113,22 +113,23 @@ class Snapshot:
         return Observation(images, instruction, self.state)
 
 
-class Inputs:
+class SensorBuffer:
     """Everything measured. Live topics and recordings both pass through here, so both choose the same frames."""
 
     def __init__(self, profile: Profile, mapping: ActionMap | None) -> None:
         self._mapping = mapping
         roles = mapping.spec.cameras if mapping else tuple(profile.cameras)
         history_ns = (mapping.spec.frames - 1) * mapping.step_ns if mapping else 0
-        self.cameras: dict[str, Timeline[Frame]] = {
-            role: Timeline(f"Camera {role} on {profile.cameras[role].topic}", profile, history_ns) for role in roles
+        self.cameras: dict[str, StampedBuffer[Frame]] = {
+            role: StampedBuffer(f"Camera {role} on {profile.cameras[role].topic}", profile, history_ns)
+            for role in roles
         }
         topics = " or ".join(source.topic for source in profile.joint_states)
-        self.joints: dict[str, Timeline[float]] = {
-            name: Timeline(f"Joint {name} on {topics}", profile) for name in profile.measured_joints
+        self.joints: dict[str, StampedBuffer[float]] = {
+            name: StampedBuffer(f"Joint {name} on {topics}", profile) for name in profile.measured_joints
         }
         pose_topic = profile.end_effector and profile.end_effector.pose_topic
-        self.pose: Timeline[Pose] = Timeline(f"The end-effector pose on {pose_topic}", profile)
+        self.pose: StampedBuffer[Pose] = StampedBuffer(f"The end-effector pose on {pose_topic}", profile)
 
     def add_joints(self, positions: Mapping[str, float], header_ns: int, now_ns: int) -> None:
         for name, position in positions.items():
@@ -148,12 +149,12 @@ class Inputs:
         return None
 
     def clear(self) -> None:
-        timelines: list[Timeline[Any]] = [*self.cameras.values(), *self.joints.values(), self.pose]
+        timelines: list[StampedBuffer[Any]] = [*self.cameras.values(), *self.joints.values(), self.pose]
         for timeline in timelines:
             timeline.clear()
 
     def problem(self, now_ns: int, *, cameras: bool = True, pose: bool = False) -> str | None:
-        needed: list[Timeline[Any]] = [*self.joints.values(), *(self.cameras.values() if cameras else ())]
+        needed: list[StampedBuffer[Any]] = [*self.joints.values(), *(self.cameras.values() if cameras else ())]
         problems = (timeline.problem(now_ns) for timeline in needed + [self.pose] * pose)
         return next(filter(None, problems), None)
 

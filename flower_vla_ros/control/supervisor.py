@@ -5,19 +5,19 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
-from flower_vla_ros.control.grasp_memory import Grips
-from flower_vla_ros.control.limits.command_limiter import Measured, Motion
+from flower_vla_ros.control.grasp_memory import GraspMemory
+from flower_vla_ros.control.limits.command_limiter import CommandLimiter, Measured
 from flower_vla_ros.control.limits.joints import Hits
 from flower_vla_ros.control.plan import Playback
 from flower_vla_ros.control.scheduler import Request, Schedule, Scheduler
-from flower_vla_ros.control.sensor_buffer import Inputs
+from flower_vla_ros.control.sensor_buffer import SensorBuffer
 from flower_vla_ros.control.teleop import TeleopGoals
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import ActionChunk, PolicySpec
 from flower_vla_ros.robots.action_map import ActionMap, as_commands
 from flower_vla_ros.robots.command_topics import VELOCITIES, TeleopStream, Values
 from flower_vla_ros.robots.profile import CARTESIAN, Profile
-from flower_vla_ros.robots.robot_model import Body
+from flower_vla_ros.robots.robot_model import RobotModel
 
 Authority = Literal["stopped", "policy", "teleop"]
 
@@ -32,7 +32,7 @@ class Now(NamedTuple):
     """Monotonic. Times the worker, the dead-man button and teleop input, also while a simulation is paused."""
 
 
-class Controller:
+class Supervisor:
     """Feed it inputs, answer its requests, and send what `tick` returns once in each command period."""
 
     def __init__(
@@ -44,14 +44,14 @@ class Controller:
         if not (self.mapping or profile.teleop.inputs):
             raise FlowerError(f"There is no checkpoint, and profile {profile.name} has no teleop.inputs. Give either.")
         self.scheduler = Scheduler(self.mapping, self._schedule) if self.mapping else None
-        self.inputs = Inputs(profile, self.mapping)
+        self.inputs = SensorBuffer(profile, self.mapping)
         self.channels = profile.teleop_channels.union(self.mapping.channels if self.mapping else ())
         self.authority: Authority = "stopped"
         self.stop_reason = "Not started."
         self.faulted = self.was_stopped = False
         self.instruction = ""
         self.limit_hits: Hits = Counter()
-        self.body: Body | None = None
+        self.body: RobotModel | None = None
         self.body_problem = ""
         self.describe(None)
 
@@ -60,10 +60,10 @@ class Controller:
         self._blocks: dict[str, tuple[str | None, bool]] = {}
         self._emergency: bool | None = None
         self._dead_man_ns: int | None = None
-        self._motion: Motion | None = None
+        self._motion: CommandLimiter | None = None
         self._playback: Playback | None = None
         self._holds: list[Values] = []
-        self._grips = Grips(profile)
+        self._grips = GraspMemory(profile)
         self._last_command: Values = {}
         self._in_flight: tuple[Request, int] | None = None
         self._answer_wanted = False
@@ -75,7 +75,7 @@ class Controller:
 
     def describe(self, urdf: str | None) -> None:
         try:
-            body = Body(self.profile, self.channels, urdf)
+            body = RobotModel(self.profile, self.channels, urdf)
         except FlowerError as error:
             if self.profile.urdf:
                 raise
@@ -158,7 +158,7 @@ class Controller:
         self._push_takes_over, self.was_stopped = False, True
         self._halt(reason, fault=False)
 
-    def succeed(self, earlier: "Controller", reason: str) -> None:
+    def succeed(self, earlier: "Supervisor", reason: str) -> None:
         """Stopped, and with what outlasts a stop."""
         self.instruction, self._grips = earlier.instruction, earlier._grips
         self.stop(reason)
@@ -168,7 +168,7 @@ class Controller:
         self._let_go()
         self.inputs.clear()
         if self._simulated:
-            self._grips = Grips(self.profile)
+            self._grips = GraspMemory(self.profile)
         self._cleared_ns = now.ros_ns
         if self.scheduler:
             self.scheduler.reseed()
@@ -324,7 +324,7 @@ class Controller:
         self._halt("", fault=False)
         self.authority, self._push_takes_over = authority, authority == "policy"
 
-    def _engage(self, driven: Collection[str], now: Now) -> Motion:
+    def _engage(self, driven: Collection[str], now: Now) -> CommandLimiter:
         assert self.body
         # Just after a command the robot still lags it, so starting at the measurement would be a step backwards.
         if now.ros_ns - self._ticked_ns > self.profile.safety.max_input_age_s * 1e9:
@@ -333,7 +333,7 @@ class Controller:
         dimensions = self.mapping.dimensions if self.mapping and self.authority == "policy" else {}
         self._ticked_ns = now.ros_ns - round(self.profile.period_s * 1e9)
         binary = [name for name, dimension in dimensions.items() if dimension.binary]
-        return Motion(self.profile, self.body, driven, self.measured(), sent, binary, self.limit_hits)
+        return CommandLimiter(self.profile, self.body, driven, self.measured(), sent, binary, self.limit_hits)
 
     def _discard(self) -> Values:
         """Drops the plan and any chunk in flight, and returns the hold."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from flower_vla_ros.control.sensor_buffer import Inputs
+from flower_vla_ros.control.sensor_buffer import SensorBuffer
 from flower_vla_ros.data.action_labels import Commands
 from flower_vla_ros.policy import Dimension, Image
 from flower_vla_ros.robots.action_map import ActionMap
@@ -55,7 +55,7 @@ class RecordedFrame:
         return decode()[..., 0] if decode else None
 
 
-Arrival = tuple[int, Callable[[Inputs], None]]
+Arrival = tuple[int, Callable[[SensorBuffer], None]]
 """When a reading was received, and a function that adds it."""
 
 

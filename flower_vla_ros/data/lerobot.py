@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from pydantic import BaseModel, Field
 
 from flower_vla_ros.common.config_files import read_json, validate
-from flower_vla_ros.control.sensor_buffer import Inputs
+from flower_vla_ros.control.sensor_buffer import SensorBuffer
 from flower_vla_ros.data.action_labels import Commands, Times, Track
 from flower_vla_ros.data.episodes import Arrival, Episode, RecordedFrame, Span
 from flower_vla_ros.errors import FlowerError
@@ -253,7 +253,9 @@ def _video_frames(path: Path, times_s: Floats, tolerance_s: float, camera: Camer
             yield partial(pixels, frame)
 
 
-def _add(positions: dict[str, float], frames: Mapping[str, Callable[[], Image]], time_ns: int, inputs: Inputs) -> None:
+def _add(
+    positions: dict[str, float], frames: Mapping[str, Callable[[], Image]], time_ns: int, inputs: SensorBuffer
+) -> None:
     inputs.add_joints(positions, time_ns, time_ns)
     for role, decode in frames.items():
         inputs.cameras[role].add(RecordedFrame(decode, time_ns), time_ns, time_ns)

@@ -11,7 +11,7 @@ from typing import Any
 from rosbags.highlevel import AnyReader
 from rosbags.typesys import Stores, get_typestore
 
-from flower_vla_ros.control.sensor_buffer import Inputs
+from flower_vla_ros.control.sensor_buffer import SensorBuffer
 from flower_vla_ros.data.action_labels import CommandLog
 from flower_vla_ros.data.episodes import Arrival, Episode, RecordedFrame, Span, needs_pose
 from flower_vla_ros.data.rosbag_topics import IMAGE_TYPES, Topics, mask_topic
@@ -25,7 +25,7 @@ from flower_vla_ros.robots.schema import JointStates
 from flower_vla_ros.robots.urdf import Pose
 
 _JOINT_STATE, _STRING = "sensor_msgs/msg/JointState", "std_msgs/msg/String"
-_Adder = Callable[[Any, int, Inputs], None]
+_Adder = Callable[[Any, int, SensorBuffer], None]
 
 
 @contextmanager
@@ -175,12 +175,12 @@ class Bag:
             yield from ((received_ns, partial(add, message, received_ns)) for name, add in adders if name == topic)
 
 
-def _add_joints(source: JointStates, message: Any, received_ns: int, inputs: Inputs) -> None:
+def _add_joints(source: JointStates, message: Any, received_ns: int, inputs: SensorBuffer) -> None:
     positions = named_positions(source.topic, source.prefix, message.name, message.position)
     inputs.add_joints(positions, stamp_ns(message), received_ns)
 
 
-def _add_pose(stream: Stream, message: Any, received_ns: int, inputs: Inputs) -> None:
+def _add_pose(stream: Stream, message: Any, received_ns: int, inputs: SensorBuffer) -> None:
     inputs.pose.add(Pose.from_values(stream.read(message)), stamp_ns(message), received_ns)
 
 
@@ -191,11 +191,11 @@ class _CameraFeed:
         self._keep_ns = 4 * profile.safety.max_input_age_s * 1e9
         self._masks: dict[int, Callable[[], Image]] = {}
 
-    def add_frame(self, message: Any, received_ns: int, inputs: Inputs) -> None:
+    def add_frame(self, message: Any, received_ns: int, inputs: SensorBuffer) -> None:
         frame = RecordedFrame(partial(decode_image, message, self._camera), stamp_ns(message), self._masks)
         inputs.cameras[self._role].add(frame, frame.stamp_ns, received_ns)
 
-    def add_mask(self, message: Any, received_ns: int, inputs: Inputs) -> None:
+    def add_mask(self, message: Any, received_ns: int, inputs: SensorBuffer) -> None:
         if stamp := stamp_ns(message):
             self._masks[stamp] = partial(decode_image, message, self._mask_camera)
             while abs(stamp - (oldest := next(iter(self._masks)))) > self._keep_ns:

@@ -7,7 +7,7 @@ from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 
-from flower_vla_ros.control.sensor_buffer import Inputs, Snapshot
+from flower_vla_ros.control.sensor_buffer import SensorBuffer, Snapshot
 from flower_vla_ros.data.episodes import Episode, Recording, Span
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import Floats
@@ -178,9 +178,9 @@ class Sampler:
         self.tally.kept_s += kept_ns / 1e9
         dropped_ns["cameras or joint states missing"] += sum(span.end_ns - span.start_ns for span, _ in spans) - kept_ns
 
-    def _complete_inputs(self, recording: Recording, episode: Episode) -> Iterator[Inputs]:
+    def _complete_inputs(self, recording: Recording, episode: Episode) -> Iterator[SensorBuffer]:
         """The node's buffers, each time that they hold a new and fresh observation."""
-        inputs = Inputs(self.mapping.profile, self.mapping)
+        inputs = SensorBuffer(self.mapping.profile, self.mapping)
         max_age_ns = self.mapping.profile.safety.max_input_age_s * 1e9
         seen_ns = previous_ns = 0
         for now_ns, arrivals in groupby(recording.arrivals(episode, self.mapping), itemgetter(0)):

@@ -10,7 +10,7 @@ from functools import cache
 
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.evaluation.results import Results
-from flower_vla_ros.evaluation.rollout import Conditions, Outcome
+from flower_vla_ros.evaluation.rollout import EvalSettings, Outcome
 from flower_vla_ros.evaluation.runners import Runners, expand_tasks
 
 _EPISODES_A_WORKER = 10
@@ -19,7 +19,7 @@ _runners = cache(Runners)
 
 
 def evaluate(
-    tasks: Sequence[str], episodes: int, conditions: Conditions, results: Results | None = None, workers: int = 0
+    tasks: Sequence[str], episodes: int, conditions: EvalSettings, results: Results | None = None, workers: int = 0
 ) -> Iterator[Outcome]:
     """Each outcome as it comes, beginning with those that `results` holds. 0 `workers` chooses a number."""
     jobs = []
@@ -43,7 +43,7 @@ def evaluate(
         _runners.cache_clear()
 
 
-def _run(task: str, episode: int, conditions: Conditions, results: Results | None) -> Outcome:
+def _run(task: str, episode: int, conditions: EvalSettings, results: Results | None) -> Outcome:
     trial = _runners(conditions).open(task).run(episode)
     if results:
         results.save(trial)
@@ -51,7 +51,7 @@ def _run(task: str, episode: int, conditions: Conditions, results: Results | Non
 
 
 def _in_parallel(
-    jobs: Sequence[tuple[str, int]], conditions: Conditions, results: Results | None, workers: int, threads: int
+    jobs: Sequence[tuple[str, int]], conditions: EvalSettings, results: Results | None, workers: int, threads: int
 ) -> Iterator[Outcome]:
     # Neither OpenGL nor CUDA survives a fork.
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, (threads,))

@@ -20,7 +20,7 @@ from flower_vla_ros.policy import Floats, Policy
 from flower_vla_ros.robots.action_map import ActionMap, as_commands, describe_channel
 from flower_vla_ros.robots.command_topics import BASE, TWIST
 from flower_vla_ros.robots.profile import Profile
-from flower_vla_ros.robots.robot_model import Body
+from flower_vla_ros.robots.robot_model import RobotModel
 from flower_vla_ros.training.settings import Selection
 
 
@@ -125,7 +125,7 @@ class Replay:
     def _orientation(self, sample: Sample, description: str | None) -> Rotation:
         if not any(map(needs_pose, self.mapping.dimensions.values())):
             return Rotation.identity()
-        pose = sample.pose or Body(self.mapping.profile, TWIST, description).tip_pose(sample.positions)
+        pose = sample.pose or RobotModel(self.mapping.profile, TWIST, description).tip_pose(sample.positions)
         if pose is None:
             raise FlowerError(
                 f"This policy's deltas depend on the end effector's pose, which {sample.episode} lacks. "

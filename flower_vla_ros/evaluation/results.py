@@ -10,7 +10,7 @@ from typing import Any
 from flower_vla_ros.common.config_files import read_json, validate
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.evaluation.libero.protocols import suite_of
-from flower_vla_ros.evaluation.rollout import Conditions, Outcome, Trial
+from flower_vla_ros.evaluation.rollout import EvalSettings, Outcome, Rollout
 from flower_vla_ros.loading import is_remote
 from flower_vla_ros.models.io.hub import locate
 from flower_vla_ros.sim.files import atomic
@@ -19,7 +19,7 @@ from flower_vla_ros.sim.video import write_video
 FORMAT_VERSION = 1
 
 
-def summarise(conditions: Conditions, outcomes: Sequence[Outcome]) -> dict[str, Any]:
+def summarise(conditions: EvalSettings, outcomes: Sequence[Outcome]) -> dict[str, Any]:
     """The figures of all episodes together, under `tasks` of each task, and under `suites` of LIBERO's."""
     tasks: dict[str, list[Outcome]] = {}
     for outcome in sorted(outcomes, key=lambda outcome: (outcome.task, outcome.episode)):
@@ -61,7 +61,7 @@ def _figures(outcomes: Sequence[Outcome]) -> dict[str, Any]:
 class Results:
     """Holds the episodes of one set of conditions. Each file appears whole or not at all."""
 
-    def __init__(self, folder: Path, conditions: Conditions) -> None:
+    def __init__(self, folder: Path, conditions: EvalSettings) -> None:
         self._folder, self._settings_file = folder, folder / "settings.json"
         self._settings = {"version": FORMAT_VERSION, **conditions.model_dump(), "files": _fingerprint(conditions)}
         if self._settings_file.exists():
@@ -80,7 +80,7 @@ class Results:
         path = self._record(task, episode)
         return validate(Outcome, read_json(path), path) if path.exists() else None
 
-    def save(self, trial: Trial) -> None:
+    def save(self, trial: Rollout) -> None:
         # Claimed only now, so that a run with a mistaken option leaves the folder free.
         if not self._settings_file.exists():
             _write_json(self._settings_file, self._settings)
@@ -96,7 +96,7 @@ class Results:
         return self._folder / "episodes" / f"{task}-{episode:04}.json"
 
 
-def _fingerprint(conditions: Conditions) -> str:
+def _fingerprint(conditions: EvalSettings) -> str:
     """Changes when the checkpoint is trained further in the same place."""
     if conditions.checkpoint == "expert" or is_remote(conditions.checkpoint):
         return ""

@@ -8,18 +8,18 @@ from typing import Literal, Protocol
 import numpy as np
 from pydantic import Field
 
-from flower_vla_ros.common.config_files import Frozen
+from flower_vla_ros.common.config_files import StrictModel
 from flower_vla_ros.control.scheduler import Mode, Request, Schedule
 from flower_vla_ros.control.sensor_buffer import Frame
-from flower_vla_ros.control.supervisor import Controller, Now
+from flower_vla_ros.control.supervisor import Now, Supervisor
 from flower_vla_ros.evaluation.environment import Environment, Reading
 from flower_vla_ros.policy import ActionChunk, Floats, Policy
 from flower_vla_ros.robots.command_topics import Values
 from flower_vla_ros.sim.mujoco.world import CLOCK_START_NS
-from flower_vla_ros.sim.video import FILM_RATE_HZ, OVERVIEW_SIZE, Moment
+from flower_vla_ros.sim.video import FILM_RATE_HZ, OVERVIEW_SIZE, VideoFrame
 
 
-class Conditions(Frozen):
+class EvalSettings(StrictModel):
     """All that decides an episode's outcome, other than its task and number."""
 
     checkpoint: str = "demo"
@@ -40,7 +40,7 @@ class Conditions(Frozen):
         return int(np.random.SeedSequence((self.seed, episode)).generate_state(1)[0])
 
 
-class Outcome(Frozen):
+class Outcome(StrictModel):
     task: str
     episode: int
     action_space: str
@@ -52,19 +52,19 @@ class Outcome(Frozen):
 
 
 @dataclass(frozen=True)
-class Trial:
+class Rollout:
     outcome: Outcome
-    film: Sequence[Moment]
+    film: Sequence[VideoFrame]
 
 
 class Runner(Protocol):
-    def run(self, episode: int) -> Trial: ...
+    def run(self, episode: int) -> Rollout: ...
 
 
-class Pilot(Protocol):
+class Driver(Protocol):
     """Whatever turns one moment into a command."""
 
-    controller: Controller
+    controller: Supervisor
 
     def command(self, reading: Reading, frames: Mapping[str, Frame]) -> Values | None:
         """Called once in each command period. It returns what the robot has not already been told."""
@@ -72,7 +72,7 @@ class Pilot(Protocol):
 
 
 class _DirectPilot:
-    def __init__(self, controller: Controller, policy: Policy, delay_ms: float) -> None:
+    def __init__(self, controller: Supervisor, policy: Policy, delay_ms: float) -> None:
         self.controller, self._policy, self._delay_ns = controller, policy, round(delay_ms * 1e6)
         self._time_ns = CLOCK_START_NS
         self._pending: tuple[int, Request, ActionChunk] | None = None
@@ -98,28 +98,28 @@ class _DirectPilot:
 class DirectRunner:
     """Inference takes no simulated time beyond `delay_ms`, so the machine's speed changes no result."""
 
-    def __init__(self, task: str, environment: Environment, policy: Policy, conditions: Conditions) -> None:
+    def __init__(self, task: str, environment: Environment, policy: Policy, conditions: EvalSettings) -> None:
         self._task, self._environment, self._policy, self._conditions = task, environment, policy, conditions
 
-    def run(self, episode: int) -> Trial:
+    def run(self, episode: int) -> Rollout:
         conditions = self._conditions
         assignment = self._environment.reset(conditions.seed, episode)
         instruction = assignment.wrong_instruction if conditions.wrong_instruction else assignment.instruction
         with self._pilot(Schedule(mode=conditions.mode, seed=conditions.seed_of(episode)), instruction) as pilot:
-            return self._fly(pilot, episode, assignment.time_limit_s)
+            return self._rollout(pilot, episode, assignment.time_limit_s)
 
     @contextmanager
-    def _pilot(self, schedule: Schedule, instruction: str) -> Iterator[Pilot]:
-        controller = Controller(self._environment.profile, self._policy.spec, schedule, simulated=True)
+    def _pilot(self, schedule: Schedule, instruction: str) -> Iterator[Driver]:
+        controller = Supervisor(self._environment.profile, self._policy.spec, schedule, simulated=True)
         controller.describe(self._environment.description)
         controller.set_instruction(instruction)
         yield _DirectPilot(controller, self._policy, self._conditions.delay_ms)
 
-    def _fly(self, pilot: Pilot, episode: int, time_limit_s: float) -> Trial:
+    def _rollout(self, pilot: Driver, episode: int, time_limit_s: float) -> Rollout:
         environment, spec, controller = self._environment, self._policy.spec, pilot.controller
         scheduler, period_s = controller.scheduler, environment.profile.period_s
         assert scheduler
-        film: list[Moment] = []
+        film: list[VideoFrame] = []
         path, adoptions, stop_reason = [], [], None
         for tick in range(round(time_limit_s / period_s) + 1):
             reading, plan = environment.read(), scheduler.plan
@@ -127,7 +127,7 @@ class DirectRunner:
             frames = {role: self._frame(role) for role in spec.cameras}
             if tick * period_s * FILM_RATE_HZ >= len(film) - 1e-6:
                 overview = environment.photograph("overview", *OVERVIEW_SIZE)
-                film.append(Moment(overview, list(frames.values()), controller.instruction))
+                film.append(VideoFrame(overview, list(frames.values()), controller.instruction))
             if reading.success:
                 break
             command = pilot.command(reading, frames)
@@ -149,7 +149,7 @@ class DirectRunner:
             seam_jerks_m_s3=seam_jerks(np.array(path), adoptions[1:], period_s, 1 / spec.rate_hz),
             stop_reason=stop_reason,
         )
-        return Trial(outcome, film)
+        return Rollout(outcome, film)
 
     def _frame(self, role: str) -> Frame:
         size = self._policy.spec.image_size

@@ -13,15 +13,15 @@ from flower_vla_ros.common.environment import isolated_environment
 from flower_vla_ros.control.parameters import Parameters
 from flower_vla_ros.control.scheduler import Schedule
 from flower_vla_ros.control.sensor_buffer import Frame
-from flower_vla_ros.control.supervisor import Controller
+from flower_vla_ros.control.supervisor import Supervisor
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.evaluation.environment import MujocoEnvironment, Reading
-from flower_vla_ros.evaluation.rollout import DirectRunner, Pilot, Trial
+from flower_vla_ros.evaluation.rollout import DirectRunner, Driver, Rollout
 from flower_vla_ros.ros.inputs import now
 from flower_vla_ros.ros.lockstep.node import LockstepNode
 from flower_vla_ros.ros.runtime import ros_context
 from flower_vla_ros.sim.ros.lockstep import LockstepSim
-from flower_vla_ros.sim.ros.node import Settings
+from flower_vla_ros.sim.ros.node import SimSettings
 
 _PATIENCE_S = 60
 """For the exchange of messages. A prediction may take any time."""
@@ -32,7 +32,7 @@ class _RosPilot:
     sim: LockstepSim
     node: LockstepNode
     executor: SingleThreadedExecutor
-    controller: Controller
+    controller: Supervisor
 
     def command(self, reading: Reading, frames: Mapping[str, Frame]) -> None:
         """The simulator's node reads the robot, and commands it, by itself."""
@@ -54,7 +54,7 @@ class RosRunner(DirectRunner):
 
     _environment: MujocoEnvironment
 
-    def run(self, episode: int) -> Trial:
+    def run(self, episode: int) -> Rollout:
         # Two evaluations may come to share a domain, so even the clock is in a namespace.
         namespace, size = f"/flower_eval_{os.getpid()}", self._policy.spec.image_size
         quiet = ["--log-level", "error", "--disable-external-lib-logs", "--disable-rosout-logs"]
@@ -62,14 +62,14 @@ class RosRunner(DirectRunner):
             # An evaluation must not reach a robot.
             stack.enter_context(patch.dict(os.environ, isolated_environment()))
             stack.enter_context(ros_context(["--ros-args", "-r", f"/clock:={namespace}/clock", *quiet]))
-            settings = Settings(task=self._task, width=size, height=size)
+            settings = SimSettings(task=self._task, width=size, height=size)
             self._sim = LockstepSim(settings, world=self._environment.world, namespace=namespace)
             stack.callback(self._sim.destroy_node)
             self._sim.timer.cancel()
             return super().run(episode)
 
     @contextmanager
-    def _pilot(self, schedule: Schedule, instruction: str) -> Iterator[Pilot]:
+    def _pilot(self, schedule: Schedule, instruction: str) -> Iterator[Driver]:
         parameters = Parameters(
             **schedule.model_dump(),
             instruction=instruction,

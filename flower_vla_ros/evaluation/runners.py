@@ -8,14 +8,14 @@ from flower_vla_ros.control.parameters import LOCKSTEP_DEADLINE_S
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.evaluation.environment import MujocoEnvironment
 from flower_vla_ros.evaluation.libero.protocols import libero_tasks, suite_of
-from flower_vla_ros.evaluation.rollout import Conditions, DirectRunner, Runner
+from flower_vla_ros.evaluation.rollout import DirectRunner, EvalSettings, Runner
 from flower_vla_ros.loading import is_remote, load_policy
 from flower_vla_ros.policy import Policy
 from flower_vla_ros.sim.demos.expert_policy import ExpertPolicy
 from flower_vla_ros.sim.tasks import choose_action_space, find_task
 
 
-def expand_tasks(names: Sequence[str], episodes: int, conditions: Conditions) -> list[str]:
+def expand_tasks(names: Sequence[str], episodes: int, conditions: EvalSettings) -> list[str]:
     """Each task once, with a suite's tasks in its place. What can't be run is refused before anything is loaded."""
     if any(name.startswith("libero") for name in names):
         return list(dict.fromkeys(task for name in names for task in libero_tasks(name, episodes, conditions)))
@@ -32,7 +32,7 @@ def expand_tasks(names: Sequence[str], episodes: int, conditions: Conditions) ->
 class Runners:
     """Keeps the last task's simulator, and the last policy, which serves a whole suite."""
 
-    def __init__(self, conditions: Conditions) -> None:
+    def __init__(self, conditions: EvalSettings) -> None:
         self._conditions = conditions
         self._last: tuple[str, Runner] | None = None
         given = conditions.model_dump(include={"preset", "stats", "device", "dtype"})

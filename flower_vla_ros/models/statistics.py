@@ -7,14 +7,14 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 from pydantic import AliasChoices, ConfigDict, Field, model_validator
 
-from flower_vla_ros.common.config_files import Frozen, read_json
+from flower_vla_ros.common.config_files import StrictModel, read_json
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import Floats
 
 EPSILON = 1e-8
 
 
-class Statistics(Frozen):
+class Statistics(StrictModel):
     """One entry for each dimension. `low` maps to -1 and `high` to 1."""
 
     low: tuple[float, ...] = Field(validation_alias=AliasChoices("low", "p01", "q01"))

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import Field
 
-from flower_vla_ros.common.config_files import Frozen, validate
+from flower_vla_ros.common.config_files import StrictModel, validate
 from flower_vla_ros.common.resize import stretch
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import ActionChunk, Image, Observation, Policy, PolicySpec, batch_rows, checked_frames
@@ -19,7 +19,7 @@ from flower_vla_ros.remote.openpi_spec import read_spec_file
 from flower_vla_ros.remote.protocol import VERSION_KEY, Metadata, Query, checked_query, read_token
 
 
-class ClientOptions(Frozen):
+class ClientOptions(StrictModel):
     token_file: Path | None = None
     ca_file: Path | None = None
     spec_file: Path | None = None

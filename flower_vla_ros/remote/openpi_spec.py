@@ -6,13 +6,13 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
 
-from flower_vla_ros.common.config_files import Frozen, read_yaml, validate
+from flower_vla_ros.common.config_files import StrictModel, read_yaml, validate
 from flower_vla_ros.common.resize import resample
 from flower_vla_ros.policy import Image, PolicySpec
 from flower_vla_ros.remote.protocol import Query
 
 
-class StockServer(Frozen):
+class StockServer(StrictModel):
     version: Annotated[Literal["1"], BeforeValidator(str)]
     spec: PolicySpec
     image_keys: dict[str, str] = Field(description="By camera role. A dot nests: images.cam_high.")

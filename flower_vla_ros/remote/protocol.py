@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict
 
-from flower_vla_ros.common.config_files import Frozen, read_bytes
+from flower_vla_ros.common.config_files import StrictModel, read_bytes
 from flower_vla_ros.common.resize import Filter, stretch
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import (
@@ -26,7 +26,7 @@ VERSION_KEY = "flower_vla_protocol"
 QUERY_KEYS = ("cameras", "prompt", "state", "noise", "prefix", "delay_steps")
 
 
-class Metadata(Frozen):
+class Metadata(StrictModel):
     """The server's first message."""
 
     model_config = ConfigDict(extra="ignore")

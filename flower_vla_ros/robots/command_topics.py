@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
-from flower_vla_ros.common.config_files import Frozen
+from flower_vla_ros.common.config_files import StrictModel
 from flower_vla_ros.errors import FlowerError
 
 Values = dict[str, float]
@@ -37,7 +37,7 @@ _TWIST_FIELDS = tuple(f"{part}.{axis}" for part in ("linear", "angular") for axi
 _POSE_FIELDS = (*(f"pose.position.{axis}" for axis in "xyz"), *(f"pose.orientation.{axis}" for axis in "xyzw"))
 
 
-class Stroke(Frozen):
+class GripperRange(StrictModel):
     """A gripper as another joint shows it."""
 
     joint: str
@@ -45,7 +45,7 @@ class Stroke(Frozen):
     closed: float
 
     @model_validator(mode="after")
-    def _has_length(self) -> "Stroke":
+    def _has_length(self) -> "GripperRange":
         if self.open == self.closed:
             raise ValueError(f"open and closed are both {self.open}. Give the joint's position in each state.")
         return self
@@ -55,7 +55,7 @@ class Stroke(Frozen):
         return (position - self.closed) / (self.open - self.closed)
 
 
-class Stream(Frozen):
+class Stream(StrictModel):
     """A topic that carries commands."""
 
     type: str
@@ -150,7 +150,9 @@ class Output(Stream):
 
 
 class TeleopStream(Stream):
-    grippers: dict[str, Stroke] = Field({}, description="Leader grippers whose name or stroke is not the robot's.")
+    grippers: dict[str, GripperRange] = Field(
+        {}, description="Leader grippers whose name or stroke is not the robot's."
+    )
 
     @model_validator(mode="after")
     def _is_a_topic(self) -> "TeleopStream":

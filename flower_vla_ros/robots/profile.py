@@ -8,18 +8,18 @@ from typing import Literal
 
 from pydantic import Field, model_validator
 
-from flower_vla_ros.common.config_files import Frozen, read_yaml, validate
+from flower_vla_ros.common.config_files import StrictModel, read_yaml, validate
 from flower_vla_ros.common.environment import CONFIG
 from flower_vla_ros.common.limits import ACTION_SPACES
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.robots.command_topics import BASE, GOAL_TYPES, POSE, TOPIC_PATTERN, TWIST, Output, Stroke
+from flower_vla_ros.robots.command_topics import BASE, GOAL_TYPES, POSE, TOPIC_PATTERN, TWIST, GripperRange, Output
 from flower_vla_ros.robots.schema import Base, Camera, DataSet, EndEffector, Gripper, Joint, JointStates, Safety, Teleop
 
 FORMAT_VERSION = 1
 CARTESIAN = frozenset(TWIST + POSE)
 
 
-class Profile(Frozen):
+class Profile(StrictModel):
     version: int
     name: str
     command_rate_hz: float = Field(50, ge=5, le=1000)
@@ -43,10 +43,10 @@ class Profile(Frozen):
         return 1 / self.command_rate_hz
 
     @cached_property
-    def strokes(self) -> dict[str, Stroke]:
+    def strokes(self) -> dict[str, GripperRange]:
         """Where the joint states show each gripper."""
         return {
-            name: gripper.state or Stroke(joint=name, open=gripper.open, closed=gripper.closed)
+            name: gripper.state or GripperRange(joint=name, open=gripper.open, closed=gripper.closed)
             for name, gripper in self.grippers.items()
         }
 

@@ -21,7 +21,7 @@ class JointLimits:
     rates: Rates
 
 
-class Body:
+class RobotModel:
     """Refuses to exist until all that it takes to move `channels` safely is known."""
 
     def __init__(self, profile: Profile, channels: Collection[str], description: str | None = None) -> None:
@@ -64,7 +64,7 @@ class Body:
         """None if the pose comes from a topic, or is not needed."""
         return self._chain.pose(self.in_si(positions)) if self._chain else None
 
-    def differs(self, other: "Body", joints: Collection[str], positions: Mapping[str, float]) -> bool:
+    def differs(self, other: "RobotModel", joints: Collection[str], positions: Mapping[str, float]) -> bool:
         """In the limits of `joints`, or in where the tip is."""
         ours, theirs = self.tip_pose(positions), other.tip_pose(positions)
         moved = ours and theirs and abs(ours.motion_to(theirs)).max() > _SAME_POSE

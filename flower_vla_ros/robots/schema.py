@@ -5,15 +5,15 @@ from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
-from flower_vla_ros.common.config_files import Frozen
-from flower_vla_ros.robots.command_topics import TOPIC_PATTERN, Stroke, TeleopStream
+from flower_vla_ros.common.config_files import StrictModel
+from flower_vla_ros.robots.command_topics import TOPIC_PATTERN, GripperRange, TeleopStream
 
 _UNITS = {"rad": ("rad", 1.0), "deg": ("rad", 180 / math.pi), "m": ("m", 1.0), "mm": ("m", 1000.0)}
 _DEFAULT_RAMP_S = 0.2
 _DEFAULT_LEAD_S = 0.25
 
 
-class Topic(Frozen):
+class Topic(StrictModel):
     """A section that may be written as its topic alone."""
 
     topic: str = Field(pattern=TOPIC_PATTERN)
@@ -43,7 +43,7 @@ class Button(Topic):
     index: int | None = Field(None, ge=0, description="Of a Joy message's buttons. Without it the topic is a Bool.")
 
 
-class Rates(Frozen):
+class Rates(StrictModel):
     max_velocity: float = Field(gt=0)
     max_acceleration: float | None = Field(None, gt=0)
     max_lead: float | None = Field(None, gt=0)
@@ -58,7 +58,7 @@ class Rates(Frozen):
         return self.max_lead or self.max_velocity * _DEFAULT_LEAD_S
 
 
-class Joint(Frozen):
+class Joint(StrictModel):
     unit: Literal["rad", "deg", "m", "mm"]
     min: float | None = None
     max: float | None = None
@@ -83,10 +83,10 @@ class Joint(Frozen):
         return _UNITS[self.unit][1]
 
 
-class Gripper(Frozen):
+class Gripper(StrictModel):
     open: float
     closed: float
-    state: Stroke | None = None
+    state: GripperRange | None = None
     mimics: tuple[str, ...] = ()
     binary: bool = False
     stroke_s: float = Field(0.2, ge=0)
@@ -106,7 +106,7 @@ class Gripper(Frozen):
         return (command - self.closed) / (self.open - self.closed)
 
 
-class Workspace(Frozen):
+class Workspace(StrictModel):
     min: tuple[float, float, float]
     max: tuple[float, float, float]
 
@@ -117,7 +117,7 @@ class Workspace(Frozen):
         return self
 
 
-class EndEffector(Frozen):
+class EndEffector(StrictModel):
     frame: str = Field(min_length=1)
     pose_topic: str | None = Field(None, pattern=TOPIC_PATTERN)
     tip_link: str | None = None
@@ -132,19 +132,19 @@ class EndEffector(Frozen):
         return self
 
 
-class Base(Frozen):
+class Base(StrictModel):
     forward: Rates
     yaw: Rates
 
 
-class Teleop(Frozen):
+class Teleop(StrictModel):
     inputs: tuple[TeleopStream, ...] = ()
     button: Button | None = None
     takeover_deadband: float = Field(0.02, gt=0)
     timeout_s: float = Field(0.25, gt=0, le=1)
 
 
-class Safety(Frozen):
+class Safety(StrictModel):
     max_input_age_s: float = Field(0.5, gt=0, le=10)
     blend_s: float = Field(1.0, gt=0)
     emergency_stop: Button | None = None
@@ -152,7 +152,7 @@ class Safety(Frozen):
     dead_man_timeout_s: float = Field(0.5, gt=0, le=5)
 
 
-class Column(Frozen):
+class Column(StrictModel):
     """One value of a LeRobot feature. The robot's value is scale * value + offset."""
 
     name: str
@@ -160,7 +160,7 @@ class Column(Frozen):
     offset: float = 0.0
 
 
-class DataSet(Frozen):
+class DataSet(StrictModel):
     """Where a LeRobot data set keeps this robot's cameras and channels."""
 
     cameras: dict[str, str] = Field({})

@@ -7,7 +7,7 @@ import numpy as np
 from diagnostic_msgs.msg import DiagnosticArray, DiagnosticStatus, KeyValue
 from rclpy.node import Node
 
-from flower_vla_ros.control.supervisor import Controller
+from flower_vla_ros.control.supervisor import Supervisor
 from flower_vla_ros.robots.command_topics import stamp_ns
 from flower_vla_ros.ros.inputs import now
 from flower_vla_ros.ros.runtime import report_publisher
@@ -17,7 +17,7 @@ _WINDOW = 1000
 
 
 class Diagnostics:
-    def __init__(self, node: Node, controller: Controller, sensors: list[MatchedSubscription]) -> None:
+    def __init__(self, node: Node, controller: Supervisor, sensors: list[MatchedSubscription]) -> None:
         self._node, self._controller, self._sensors = node, controller, sensors
         self._publisher = report_publisher(node, DiagnosticArray, "/diagnostics", 1)
         self._timings: dict[str, deque[float]] = {

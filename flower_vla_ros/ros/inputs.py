@@ -10,7 +10,7 @@ from rclpy.node import Node
 from sensor_msgs.msg import CompressedImage, Image, JointState, Joy
 from std_msgs.msg import Bool, String
 
-from flower_vla_ros.control.supervisor import Controller, Now
+from flower_vla_ros.control.supervisor import Now, Supervisor
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.robots.command_topics import Stream, TeleopStream, named_positions, stamp_ns
 from flower_vla_ros.robots.image_decoding import check_image, decode_image
@@ -36,7 +36,7 @@ def _readable_type(stream: TeleopStream) -> Any:
 
 
 class InputTopics:
-    def __init__(self, node: Node, controller: Controller, after_message: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, node: Node, controller: Supervisor, after_message: Callable[[], None] = lambda: None) -> None:
         self._node, self._controller, self._after_message = node, controller, after_message
         self._takeover_pressed, self._clock_ran = True, False
         profile, safety = controller.profile, controller.profile.safety

@@ -14,7 +14,7 @@ from std_msgs.msg import String
 from std_srvs.srv import Trigger
 
 from flower_vla_ros.control.parameters import NODE_NAME, Parameters
-from flower_vla_ros.control.supervisor import Controller, Now
+from flower_vla_ros.control.supervisor import Now, Supervisor
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import ActionChunk, Policy
 from flower_vla_ros.robots.command_topics import Values
@@ -77,7 +77,7 @@ class PolicyNode:
         policy = load()
         spec = policy.spec if policy else None
         simulated = bool(parameters.sim or parameters.use_sim_time)
-        self.controller = controller = Controller(profile, spec, parameters, simulated=simulated)
+        self.controller = controller = Supervisor(profile, spec, parameters, simulated=simulated)
         controller.set_instruction(parameters.instruction)
         self._autostart, self._dry_run = parameters.autostart, parameters.dry_run
         self._quiet_until_s = time.monotonic() + (_SIMULATOR_START_S if parameters.sim else _PATIENCE_S)

@@ -12,7 +12,7 @@ from rclpy.node import Node
 
 from flower_vla_ros.control.parameters import NODE_NAME, Parameters
 from flower_vla_ros.control.sensor_buffer import Snapshot
-from flower_vla_ros.control.supervisor import Controller
+from flower_vla_ros.control.supervisor import Supervisor
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import Policy
 from flower_vla_ros.robots.command_topics import GOAL_TYPES, stamp_ns
@@ -45,7 +45,7 @@ def check_graph(
 ) -> Report:
     node = new_node(f"{NODE_NAME}_check", parameters)
     try:
-        controller = Controller(profile, policy.spec if policy else None, parameters)
+        controller = Supervisor(profile, policy.spec if policy else None, parameters)
         inputs = InputTopics(node, controller)
         outputs = CommandOutputs(node, profile, profile.outputs_for(controller.channels), dry_run=True)
 
@@ -75,7 +75,7 @@ def _listen(node: Node, seconds: float) -> None:
     spin(node, enough)
 
 
-def _sensors(node: Node, controller: Controller, inputs: InputTopics, rates: list[float]) -> Iterator[Finding]:
+def _sensors(node: Node, controller: Supervisor, inputs: InputTopics, rates: list[float]) -> Iterator[Finding]:
     timelines = {inputs.cameras[role].topic: timeline for role, timeline in controller.inputs.cameras.items()}
     for sensor, rate in zip(inputs.sensors, rates, strict=True):
         message = sensor.last
@@ -99,7 +99,7 @@ def _sensors(node: Node, controller: Controller, inputs: InputTopics, rates: lis
         yield Finding(sensor.topic, found, timeline.problem(now(node).ros_ns) if timeline else None)
 
 
-def _robot(node: Node, controller: Controller) -> Iterator[Finding]:
+def _robot(node: Node, controller: Supervisor) -> Iterator[Finding]:
     moment = now(node)
     problems = [
         problem for timeline in controller.inputs.joints.values() if (problem := timeline.problem(moment.ros_ns))

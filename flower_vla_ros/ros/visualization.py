@@ -11,14 +11,14 @@ from trajectory_msgs.msg import JointTrajectory, JointTrajectoryPoint
 
 from flower_vla_ros.control.planned_path import planned_path
 from flower_vla_ros.control.scheduler import Request
-from flower_vla_ros.control.supervisor import Controller
+from flower_vla_ros.control.supervisor import Supervisor
 from flower_vla_ros.policy import ActionChunk, Policy
 from flower_vla_ros.robots.command_topics import POSE
 from flower_vla_ros.ros.runtime import report_publisher
 
 
 class Displays:
-    def __init__(self, node: Node, policy: Policy, controller: Controller) -> None:
+    def __init__(self, node: Node, policy: Policy, controller: Supervisor) -> None:
         self._policy, self._controller = policy, controller
         self._chunk = report_publisher(node, JointTrajectory, "~/action_chunk", 10)
         self._path = report_publisher(node, PoseArray, "~/planned_path", 1)

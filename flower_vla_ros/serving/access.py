@@ -8,7 +8,7 @@ from starlette.requests import HTTPConnection
 
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.remote.protocol import TOKEN_VARIABLE
-from flower_vla_ros.serving.settings import Settings, digest, is_loopback
+from flower_vla_ros.serving.settings import ServerSettings, digest, is_loopback
 
 
 class RefusedError(FlowerError):
@@ -20,7 +20,7 @@ class RefusedError(FlowerError):
 
 
 class Gate:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
         self.connections = 0
 

@@ -25,13 +25,13 @@ from flower_vla_ros.serving.batching import Answer, Batcher
 from flower_vla_ros.serving.metrics import Metrics
 from flower_vla_ros.serving.openpi_adapters import translate
 from flower_vla_ros.serving.openvla_adapter import read_act
-from flower_vla_ros.serving.settings import Settings
+from flower_vla_ros.serving.settings import ServerSettings
 from flower_vla_ros.serving.warm_up import Hosted
 
 _CLOSED_ON_ERROR = 1011
 
 
-def build_app(hosted: Hosted, settings: Settings) -> Starlette:
+def build_app(hosted: Hosted, settings: ServerSettings) -> Starlette:
     """Returns once the policy is warm."""
     service = _Service(hosted, settings)
     routes = [
@@ -45,7 +45,7 @@ def build_app(hosted: Hosted, settings: Settings) -> Starlette:
 
 
 class _Service:
-    def __init__(self, hosted: Hosted, settings: Settings) -> None:
+    def __init__(self, hosted: Hosted, settings: ServerSettings) -> None:
         self._hosted, self._settings, self._spec = hosted, settings, hosted.policy.spec
         self._metrics, self._gate = Metrics(), Gate(settings)
         self._metrics.connections.set_function(lambda: self._gate.connections)

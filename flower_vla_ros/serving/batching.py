@@ -14,7 +14,7 @@ from flower_vla_ros.policy import ActionChunk, Floats, Policy
 from flower_vla_ros.remote.protocol import Query
 from flower_vla_ros.serving.access import RefusedError
 from flower_vla_ros.serving.metrics import Metrics
-from flower_vla_ros.serving.settings import Settings
+from flower_vla_ros.serving.settings import ServerSettings
 
 _log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def _refusal(error: Exception, batch_size: int) -> RefusedError:
 class Batcher:
     """No request waits for company: a batch is whatever arrived while the last one ran."""
 
-    def __init__(self, settings: Settings, metrics: Metrics) -> None:
+    def __init__(self, settings: ServerSettings, metrics: Metrics) -> None:
         self._settings, self._metrics = settings, metrics
         self._waiting: dict[asyncio.Future[Answer | RefusedError], tuple[Policy, Query]] = {}
         self._draining: asyncio.Task[None] | None = None

@@ -11,7 +11,7 @@ from typing import Any
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.serving.app import build_app
 from flower_vla_ros.serving.server import bind
-from flower_vla_ros.serving.settings import Settings
+from flower_vla_ros.serving.settings import ServerSettings
 from flower_vla_ros.serving.warm_up import load
 
 APPLICATION = "flower_vla"
@@ -23,7 +23,7 @@ _QUIET = {"enable_access_log": False, "log_level": "WARNING"}
 
 
 class Replica:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ServerSettings) -> None:
         _narrow_internal_port()
         self._app = build_app(load(settings), settings)
 
@@ -43,7 +43,9 @@ def _narrow_internal_port() -> None:
 
 
 @contextmanager
-def fleet(settings: Settings, replicas: int, address: str | None = None, gpus: float | None = None) -> Iterator[str]:
+def fleet(
+    settings: ServerSettings, replicas: int, address: str | None = None, gpus: float | None = None
+) -> Iterator[str]:
     """Gives the URL once every replica answers. Without a cluster's `address`, Ray runs on this machine's loopback."""
     with ExitStack() as stack:
         with bind(settings) as listener:
@@ -100,7 +102,7 @@ def fleet(settings: Settings, replicas: int, address: str | None = None, gpus: f
         yield settings.url(port)
 
 
-def _with_absolute_paths(settings: Settings) -> Settings:
+def _with_absolute_paths(settings: ServerSettings) -> ServerSettings:
     """Replicas and proxies have another working directory."""
     changes: dict[str, Any] = {
         name: path.absolute() for name in ("tls_cert", "tls_key") if (path := getattr(settings, name))

@@ -12,7 +12,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.serving.app import build_app
-from flower_vla_ros.serving.settings import Settings
+from flower_vla_ros.serving.settings import ServerSettings
 from flower_vla_ros.serving.warm_up import Hosted
 
 
@@ -36,7 +36,7 @@ class _ImpatientProtocol(H11Protocol):
             self.transport.abort()
 
 
-def bind(settings: Settings) -> socket.socket:
+def bind(settings: ServerSettings) -> socket.socket:
     """The port, taken but not yet listening: openpi's client retries a refused connection, but not a silent one."""
     try:
         choices = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
@@ -52,7 +52,7 @@ def bind(settings: Settings) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, hosted: Hosted, settings: Settings, on_ready: Callable[[str], Any]) -> None:
+    def __init__(self, hosted: Hosted, settings: ServerSettings, on_ready: Callable[[str], Any]) -> None:
         """`on_ready` gets the URL, once it answers."""
         config = uvicorn.Config(
             build_app(hosted, settings),
@@ -78,7 +78,9 @@ class Server(uvicorn.Server):
         self._on_ready(self._settings.url(self.servers[0].sockets[0].getsockname()[1]))
 
 
-def run_server(hosted: Hosted, settings: Settings, listener: socket.socket, on_ready: Callable[[str], Any]) -> None:
+def run_server(
+    hosted: Hosted, settings: ServerSettings, listener: socket.socket, on_ready: Callable[[str], Any]
+) -> None:
     """Takes over the process, until it gets a signal."""
     server = Server(hosted, settings, on_ready)
     # Either a full collection of the model's objects or a long turn of one thread would delay a reply.

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import Field, model_validator
 
-from flower_vla_ros.common.config_files import Frozen, validate
+from flower_vla_ros.common.config_files import StrictModel, validate
 from flower_vla_ros.common.limits import MAX_INSTRUCTION_CHARACTERS
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.remote.codec import MAX_MESSAGE_BYTES
@@ -28,7 +28,7 @@ def digest(token: bytes) -> str:
     return hashlib.sha256(token).hexdigest()
 
 
-class Settings(Frozen):
+class ServerSettings(StrictModel):
     checkpoint: str = ""
     load_options: dict[str, Any] = Field(default_factory=dict, description="Keywords of `load_policy`.")
     instruction: str | None = Field(None, max_length=MAX_INSTRUCTION_CHARACTERS)
@@ -47,7 +47,7 @@ class Settings(Frozen):
     read_timeout_s: float = Field(10.0, gt=0, description="For an HTTP request's headers, and again for its body.")
 
     @model_validator(mode="after")
-    def _private(self) -> "Settings":
+    def _private(self) -> "ServerSettings":
         if not is_loopback(self.host) and self.token_digest is None:
             raise ValueError(
                 f"--host {self.host!r} is open to other machines, so it needs a token. "
@@ -61,7 +61,7 @@ class Settings(Frozen):
         return f"{'wss' if self.tls_cert else 'ws'}://{f'[{self.host}]' if ':' in self.host else self.host}:{port}"
 
 
-def checked_settings(token_file: Path | None = None, **given: Any) -> Settings:
+def checked_settings(token_file: Path | None = None, **given: Any) -> ServerSettings:
     """Refuses a weak token or a bad certificate at once, before any weights are loaded."""
     token = read_token(token_file)
     if token and len(token) < MIN_TOKEN_CHARACTERS:
@@ -69,7 +69,7 @@ def checked_settings(token_file: Path | None = None, **given: Any) -> Settings:
             f"The token in {token_file or TOKEN_VARIABLE} has {len(token)} characters, and could be guessed. "
             f"Use {MIN_TOKEN_CHARACTERS} or more; `openssl rand -hex 32` makes one."
         )
-    settings = validate(Settings, given | {"token_digest": token and digest(token.encode())}, "The options")
+    settings = validate(ServerSettings, given | {"token_digest": token and digest(token.encode())}, "The options")
     if settings.tls_cert:
         try:
             ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(settings.tls_cert, settings.tls_key, password="")

@@ -12,7 +12,7 @@ from flower_vla_ros.loading import is_remote, load_policy
 from flower_vla_ros.policy import Image, Observation, Policy, PolicySpec
 from flower_vla_ros.remote.protocol import Query
 from flower_vla_ros.serving.batching import predict_all
-from flower_vla_ros.serving.settings import Settings
+from flower_vla_ros.serving.settings import ServerSettings
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def host(policy: Policy, batch_sizes: tuple[int, ...] = (1,)) -> Hosted:
     return Hosted(policy, _plain_resize(policy), bool(view[-1].mean() > view[0].mean()), batch_sizes)
 
 
-def load(settings: Settings) -> Hosted:
+def load(settings: ServerSettings) -> Hosted:
     if is_remote(settings.checkpoint):
         raise FlowerError("--checkpoint is another server. Pass a folder, a file, a hub id or demo.")
     from flower_vla_ros.models.devices import choose_device

@@ -19,7 +19,7 @@ _SIGNATURE = b"Rendered by flower-vla"
 
 
 @dataclass(frozen=True)
-class Moment:
+class VideoFrame:
     overview: Frame
     cameras: Sequence[Frame]
     caption: str
@@ -39,7 +39,7 @@ class Moment:
         return picture.astype(np.uint8)
 
 
-def write_video(path: Path, film: Sequence[Moment]) -> None:
+def write_video(path: Path, film: Sequence[VideoFrame]) -> None:
     video, codec = cv2.VideoWriter(), cv2.VideoWriter.fourcc(*"mp4v")
     with atomic(path) as scratch:
         for moment in film:
@@ -59,7 +59,7 @@ def check_gif_path(path: Path) -> None:
                 raise FlowerError(f"{path} exists, and is not a GIF that the simulator wrote. Give another name.")
 
 
-def write_gif(path: Path, film: Sequence[Moment]) -> None:
+def write_gif(path: Path, film: Sequence[VideoFrame]) -> None:
     check_gif_path(path)
     # One palette for all frames keeps the colours from flickering, and the file small.
     samples = np.vstack([moment.draw() for moment in film[:: len(film) // 8 + 1]])

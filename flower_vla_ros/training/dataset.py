@@ -12,9 +12,9 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from flower_vla_ros.data.cache import Table
-from flower_vla_ros.models.flower.checkpoint import Entry
+from flower_vla_ros.models.flower.checkpoint import PolicyVariant
 from flower_vla_ros.models.flower.config import FlowerConfig
-from flower_vla_ros.models.flower.flow import Conditions
+from flower_vla_ros.models.flower.flow import FlowConditioning
 from flower_vla_ros.models.flower.text import fill_prompt, tokenize
 from flower_vla_ros.policy import Floats
 from flower_vla_ros.training.normalization import joined, measure, without_slivers
@@ -42,19 +42,21 @@ class Batch:
     has_mask: Tensor
 
     @property
-    def conditions(self) -> Conditions:
-        return Conditions(self.spaces, self.frequency, self.valid, self.state if self.state.shape[1] else None)
+    def conditions(self) -> FlowConditioning:
+        return FlowConditioning(self.spaces, self.frequency, self.valid, self.state if self.state.shape[1] else None)
 
 
-def relative_actions(entry: Entry, records: NDArray[Any]) -> Floats:
+def relative_actions(entry: PolicyVariant, records: NDArray[Any]) -> Floats:
     """[B, H, valid dimensions], as they are normalised."""
     return records["actions"] - entry.origin(records["state"])[..., None, :]
 
 
-class Share:
+class RobotDataset:
     """One robot in one action space."""
 
-    def __init__(self, table: Table, draft: Entry, held_out: float, seed: int, earlier: Entry | None = None) -> None:
+    def __init__(
+        self, table: Table, draft: PolicyVariant, held_out: float, seed: int, earlier: PolicyVariant | None = None
+    ) -> None:
         """`draft` lacks only its statistics. `earlier` is the same entry of the starting checkpoint."""
         self.table = table
         count = len(table.episodes)
@@ -83,8 +85,8 @@ class Share:
         self.prompts = [fill_prompt(draft.prompt, instruction) for instruction in table.instructions]
 
 
-class Corpus:
-    def __init__(self, shares: Sequence[Share], config: FlowerConfig, tokenizer: Tokenizer, seed: int) -> None:
+class MixedDataset:
+    def __init__(self, shares: Sequence[RobotDataset], config: FlowerConfig, tokenizer: Tokenizer, seed: int) -> None:
         self._shares, self._config, self._seed = shares, config, seed
         prompts = [prompt for share in shares for prompt in share.prompts]
         self._ids, self._mask = tokenize(tokenizer, prompts, config.text_length, pad=not config.hides_padding)

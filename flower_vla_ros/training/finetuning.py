@@ -19,12 +19,12 @@ from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.devices import choose_dtype, enough_memory
 from flower_vla_ros.models.flower.checkpoint import check_entry, save_checkpoint
 from flower_vla_ros.training import report
-from flower_vla_ros.training.dataset import Corpus, Share
+from flower_vla_ros.training.dataset import MixedDataset, RobotDataset
 from flower_vla_ros.training.init_model import build_network, open_start, widened
 from flower_vla_ros.training.loss import Objective
 from flower_vla_ros.training.policy_spec import lay_out
 from flower_vla_ros.training.run_dir import Workspace
-from flower_vla_ros.training.settings import Data, Machine, Selection, Settings
+from flower_vla_ros.training.settings import Data, Machine, Selection, TrainSettings
 from flower_vla_ros.training.trainer import Trainer
 
 REPORT, PLOT = "training.json", "loss.png"
@@ -32,7 +32,7 @@ REPORT, PLOT = "training.json", "loss.png"
 
 @enough_memory("lower --batch-size and raise --accumulate, or --freeze a part")
 def finetune(
-    data: Sequence[Data], output: Path, settings: Settings, selection: Selection, machine: Machine
+    data: Sequence[Data], output: Path, settings: TrainSettings, selection: Selection, machine: Machine
 ) -> dict[str, Any] | None:
     """The run's report, in the main process. It carries on from an unfinished run with the same `output`."""
     workspace = Workspace(output)
@@ -61,7 +61,7 @@ class Run:
         accelerator: Accelerator,
         workspace: Workspace,
         data: Sequence[Data],
-        settings: Settings,
+        settings: TrainSettings,
         selection: Selection,
         machine: Machine,
     ) -> None:
@@ -88,14 +88,16 @@ class Run:
         self._shares = {}
         for name, layout in layouts.items():
             table = Table(cache / builders[name].name, layout.entry.spec)
-            self._shares[name] = Share(table, layout.entry, settings.held_out, settings.seed, start.entries.get(name))
+            self._shares[name] = RobotDataset(
+                table, layout.entry, settings.held_out, settings.seed, start.entries.get(name)
+            )
         self._data = {name: report.describe_share(share) for name, share in self._shares.items()}
         self._console.print("\n".join(line for item in self._data.items() for line in report.data_lines(*item)))
         _check_data(self._shares, settings, selection)
 
         start = start.with_words([prompt for share in self._shares.values() for prompt in share.prompts])
         self._config, self._tokenizer = widened(start, specs, settings), start.tokenizer
-        corpus = Corpus(list(self._shares.values()), self._config, self._tokenizer, settings.seed)
+        corpus = MixedDataset(list(self._shares.values()), self._config, self._tokenizer, settings.seed)
         torch.manual_seed(settings.seed)
         network, self._fresh = build_network(self._config, start.weights)
         if start.weights and self._fresh:
@@ -150,7 +152,7 @@ class Run:
         }
 
 
-def _check_data(shares: Mapping[str, Share], settings: Settings, selection: Selection) -> None:
+def _check_data(shares: Mapping[str, RobotDataset], settings: TrainSettings, selection: Selection) -> None:
     check_excludes(selection, [share.table.tally for share in shares.values()])
     if settings.mask_loss and all(share.table.masks is None for share in shares.values()):
         raise FlowerError(

@@ -10,7 +10,7 @@ from torch import Tensor
 from flower_vla_ros.common.config_files import read_json
 from flower_vla_ros.common.limits import ACTION_SPACES
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.models.flower.checkpoint import Entry
+from flower_vla_ros.models.flower.checkpoint import PolicyVariant
 from flower_vla_ros.models.flower.config import EncoderConfig, FlowerConfig, TowerConfig, small_config
 from flower_vla_ros.models.flower.load import open_own
 from flower_vla_ros.models.flower.network import FlowerNetwork
@@ -18,27 +18,27 @@ from flower_vla_ros.models.flower.options import Options
 from flower_vla_ros.models.flower.text import SPECIAL_TOKENS, word_tokenizer
 from flower_vla_ros.models.flower.upstream.convert import USUAL_IMAGE_SIZE, open_florence, open_published
 from flower_vla_ros.models.io.hub import locate
-from flower_vla_ros.models.io.weights import Stored, Weights
+from flower_vla_ros.models.io.weights import LazyTensor, Weights
 from flower_vla_ros.models.openvla.files import is_openvla
 from flower_vla_ros.policy import PolicySpec
-from flower_vla_ros.training.settings import Settings, Size
+from flower_vla_ros.training.settings import Size, TrainSettings
 
 _EMBEDDINGS = "vlm.encoder.embed_tokens.weight"
 
 
 @dataclass(frozen=True)
-class Start:
+class InitialModel:
     config: FlowerConfig
     tokenizer: Tokenizer
     image_size: int
     weights: Weights = field(default_factory=dict)
-    entries: Mapping[str, Entry] = field(default_factory=dict)
+    entries: Mapping[str, PolicyVariant] = field(default_factory=dict)
 
     @property
     def knows_words_only(self) -> bool:
         return isinstance(self.tokenizer.model, models.WordLevel)
 
-    def with_words(self, prompts: Collection[str]) -> "Start":
+    def with_words(self, prompts: Collection[str]) -> "InitialModel":
         """A word-level vocabulary gains the words of `prompts`. Any other takes all text already."""
         if not self.knows_words_only:
             return self
@@ -54,26 +54,26 @@ class Start:
         return replace(self, config=self.config.model_copy(update={"encoder": encoder}), tokenizer=tokenizer)
 
 
-def _from_scratch(size: Size) -> Start:
+def _from_scratch(size: Size) -> InitialModel:
     words = len(SPECIAL_TOKENS)
     if size == "small":
         stages = {"widths": (32, 64), "depths": (1, 1), "kernels": (8, 3), "strides": (8, 2), "paddings": (0, 1)}
         tower = TowerConfig.model_validate(stages | {"window": 4, "ffn_ratio": 2})
-        return Start(small_config(words, tower=tower), word_tokenizer([]), 64)
+        return InitialModel(small_config(words, tower=tower), word_tokenizer([]), 64)
     if size == "tiny":
         tower = TowerConfig(widths=[32], depths=[1], kernels=[8], strides=[8], paddings=[0], window=4, ffn_ratio=1)
         encoder = EncoderConfig(width=32, heads=2, ffn_width=32, layers=1, max_tokens=512, vocabulary=words)
         sizes = {"width": 32, "heads": 2, "layers": 1, "ffn_width": 64, "adaln_rank": 8}
-        return Start(small_config(words, tower=tower, encoder=encoder, **sizes), word_tokenizer([]), 32)
+        return InitialModel(small_config(words, tower=tower, encoder=encoder, **sizes), word_tokenizer([]), 32)
     config = FlowerConfig(encoder=EncoderConfig(vocabulary=words))
     if size == "base":
         tower = TowerConfig(widths=(128, 256, 512, 1024))
         encoder = EncoderConfig(width=768, heads=12, ffn_width=3072, layers=6, vocabulary=words)
         config = FlowerConfig(tower=tower, encoder=encoder, width=768, heads=12, layers=12, ffn_width=2048)
-    return Start(config, word_tokenizer([]), USUAL_IMAGE_SIZE)
+    return InitialModel(config, word_tokenizer([]), USUAL_IMAGE_SIZE)
 
 
-def open_start(settings: Settings) -> Start:
+def open_start(settings: TrainSettings) -> InitialModel:
     if settings.start is None:
         assert settings.size
         return _from_scratch(settings.size)
@@ -82,19 +82,19 @@ def open_start(settings: Settings) -> Start:
         raise FlowerError(f"--from is {settings.start}, an OpenVLA model. Only FLOWER can be fine-tuned here.")
     if own := open_own(source, options):
         image_size = next(iter(own.entries.values())).spec.image_size
-        return Start(own.config, own.tokenizer, image_size, own.weights, own.entries)
+        return InitialModel(own.config, own.tokenizer, image_size, own.weights, own.entries)
     description = read_json(path) if (path := source.folder / "config.json").is_file() else None
     if isinstance(description, dict) and description.get("model_type") == "florence2":
         config, tokenizer, weights = open_florence(settings.start)
-        return Start(config, tokenizer, USUAL_IMAGE_SIZE, weights)
+        return InitialModel(config, tokenizer, USUAL_IMAGE_SIZE, weights)
     model = open_published(source, options)
     checkpoint = model.checkpoint
-    return Start(
+    return InitialModel(
         checkpoint.config, checkpoint.tokenizer, model.stated_image_size or USUAL_IMAGE_SIZE, checkpoint.weights
     )
 
 
-def widened(start: Start, specs: Collection[PolicySpec], settings: Settings) -> FlowerConfig:
+def widened(start: InitialModel, specs: Collection[PolicySpec], settings: TrainSettings) -> FlowerConfig:
     config = start.config
     trained = {spec.action_space for spec in specs}
     kept = config.action_spaces if any(name.startswith("flow.") for name in start.weights) else ()
@@ -143,7 +143,7 @@ def _balance_tokens(network: FlowerNetwork) -> None:
             table.mul_(0.3)
 
 
-def longer_rope(name: str, weights: Mapping[str, Stored], rows: int) -> Tensor:
+def longer_rope(name: str, weights: Mapping[str, LazyTensor], rows: int) -> Tensor:
     """Continues the stored table at its own rates, which need not be those of `rope_theta`."""
     cos, sin = (weights[name[:-3] + part].read().float() for part in ("cos", "sin"))
     angles = torch.arange(len(cos), rows)[:, None] * torch.atan2(sin[1], cos[1])

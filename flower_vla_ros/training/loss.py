@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from flower_vla_ros.models.flower.network import FlowerNetwork, sample_times
 from flower_vla_ros.training.augmentation import jitter_colours, shift
 from flower_vla_ros.training.dataset import Batch
-from flower_vla_ros.training.settings import Settings
+from flower_vla_ros.training.settings import TrainSettings
 
 _CELL_PARTS = 4
 """Along each side of an image token's cell."""
@@ -39,7 +39,7 @@ class MaskHead(nn.Module):
 
 
 class Objective(nn.Module):
-    def __init__(self, network: FlowerNetwork, settings: Settings) -> None:
+    def __init__(self, network: FlowerNetwork, settings: TrainSettings) -> None:
         super().__init__()
         self.network, self.settings = network, settings
         self.mask_head = MaskHead(network.config.encoder.width) if settings.mask_loss else None

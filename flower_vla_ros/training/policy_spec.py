@@ -7,14 +7,14 @@ from pathlib import Path
 from flower_vla_ros.common.config_files import validate
 from flower_vla_ros.data.open import find_recordings, recorded_space
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.models.flower.checkpoint import Entry
+from flower_vla_ros.models.flower.checkpoint import PolicyVariant
 from flower_vla_ros.models.flower.text import prompt_template
 from flower_vla_ros.models.tokens import PLACEHOLDER
 from flower_vla_ros.policy import PolicySpec
 from flower_vla_ros.robots.action_map import ActionMap, describe_actions, describe_state
 from flower_vla_ros.robots.profile import Profile, load_profile
-from flower_vla_ros.training.init_model import Start
-from flower_vla_ros.training.settings import Data, Selection, Settings
+from flower_vla_ros.training.init_model import InitialModel
+from flower_vla_ros.training.settings import Data, Selection, TrainSettings
 
 USUAL_RATE_HZ = 10.0
 _SPACE_WORDS = {"eef_delta": "Delta End-Effector", "joint_single": "joint position", "bimanual_nav": "joint position"}
@@ -24,11 +24,13 @@ _SPACE_WORDS = {"eef_delta": "Delta End-Effector", "joint_single": "joint positi
 class Layout:
     paths: list[Path]
     mapping: ActionMap
-    entry: Entry
+    entry: PolicyVariant
     """Without statistics."""
 
 
-def lay_out(data: Sequence[Data], settings: Settings, selection: Selection, start: Start) -> dict[str, Layout]:
+def lay_out(
+    data: Sequence[Data], settings: TrainSettings, selection: Selection, start: InitialModel
+) -> dict[str, Layout]:
     """By the name of the checkpoint's entry, `robot/space`."""
     groups: dict[str, tuple[Profile, str, list[Path]]] = {}
     for part in data:
@@ -48,7 +50,9 @@ def lay_out(data: Sequence[Data], settings: Settings, selection: Selection, star
     return layouts
 
 
-def _entry(profile: Profile, space: str, settings: Settings, start: Start, earlier: Entry | None) -> Entry:
+def _entry(
+    profile: Profile, space: str, settings: TrainSettings, start: InitialModel, earlier: PolicyVariant | None
+) -> PolicyVariant:
     """What the settings leave open stays as it was in `earlier`, the same entry of the start."""
     was = earlier.spec if earlier else None
     rate_hz = settings.rate_hz or (was and was.rate_hz) or USUAL_RATE_HZ
@@ -79,4 +83,4 @@ def _entry(profile: Profile, space: str, settings: Settings, start: Start, earli
         "frequency": rate_hz,
         "relative_joints": was_relative if settings.relative_joints is None else settings.relative_joints,
     }
-    return validate(Entry, fields, "finetune")
+    return validate(PolicyVariant, fields, "finetune")

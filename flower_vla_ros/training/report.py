@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 if TYPE_CHECKING:
-    from flower_vla_ros.training.dataset import Share
+    from flower_vla_ros.training.dataset import RobotDataset
 
 FORMAT_VERSION = 1
 _NAMED_EPISODES = 10
@@ -21,7 +21,7 @@ def progress_bar(console: Console) -> Progress:
     return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
 
 
-def describe_share(share: "Share") -> dict[str, Any]:
+def describe_share(share: "RobotDataset") -> dict[str, Any]:
     tally = share.table.tally
     return {
         "episodes": tally.episodes,

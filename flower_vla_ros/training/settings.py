@@ -5,14 +5,14 @@ from typing import Literal
 
 from pydantic import Field, PositiveInt, model_validator
 
-from flower_vla_ros.common.config_files import Frozen
+from flower_vla_ros.common.config_files import StrictModel
 from flower_vla_ros.common.limits import MAX_IMAGE_SIDE
 
 Size = Literal["tiny", "small", "base", "large"]
 Part = Literal["vlm", "vision", "embeddings"]
 
 
-class Selection(Frozen):
+class Selection(StrictModel):
     """Which parts of the recordings to use."""
 
     instruction: str | None = None
@@ -23,7 +23,7 @@ class Selection(Frozen):
     namespace: str | None = None
 
 
-class Data(Frozen):
+class Data(StrictModel):
     """Recordings of one robot in one action space."""
 
     robot: str
@@ -31,7 +31,7 @@ class Data(Frozen):
     paths: tuple[Path, ...]
 
 
-class Settings(Frozen):
+class TrainSettings(StrictModel):
     """None leaves a choice to the checkpoint that training starts from, or to the model's size."""
 
     start: str | None = None
@@ -68,7 +68,7 @@ class Settings(Frozen):
     seed: int = Field(0, ge=0)
 
     @model_validator(mode="after")
-    def _consistent(self) -> "Settings":
+    def _consistent(self) -> "TrainSettings":
         if (self.start is None) == (self.size is None):
             raise ValueError(
                 "give either --from (a FLOWER checkpoint or Florence-2) or --size (to start from scratch)."
@@ -82,7 +82,7 @@ class Settings(Frozen):
         return self
 
 
-class Machine(Frozen):
+class Machine(StrictModel):
     """How a run is carried out. These may change when it is resumed."""
 
     device: Literal["auto", "cpu"] = "auto"

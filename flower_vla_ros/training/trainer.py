@@ -15,10 +15,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.devices import choose_dtype
 from flower_vla_ros.models.io.weights import SMALL_MODEL_PARAMETERS
-from flower_vla_ros.training.dataset import Corpus, Indices
+from flower_vla_ros.training.dataset import Indices, MixedDataset
 from flower_vla_ros.training.loss import Objective
 from flower_vla_ros.training.optimizers import build_optimizers, rate_share
-from flower_vla_ros.training.settings import Machine, Settings
+from flower_vla_ros.training.settings import Machine, TrainSettings
 
 STRIDE = 10
 """Steps between reading the loss and averaging the weights, both of which wait for the GPU."""
@@ -36,7 +36,7 @@ class Recipe:
     gradient_checkpointing: bool
 
     @classmethod
-    def choose(cls, settings: Settings, machine: Machine, parameters: int) -> "Recipe":
+    def choose(cls, settings: TrainSettings, machine: Machine, parameters: int) -> "Recipe":
         small = parameters < SMALL_MODEL_PARAMETERS
         from_scratch, from_trained = (3e-3, 5e-4) if small else (1e-4, 2e-5)
         return cls(
@@ -50,7 +50,12 @@ class Recipe:
 
 class Trainer:
     def __init__(
-        self, accelerator: Accelerator, objective: Objective, corpus: Corpus, machine: Machine, fresh: Collection[str]
+        self,
+        accelerator: Accelerator,
+        objective: Objective,
+        corpus: MixedDataset,
+        machine: Machine,
+        fresh: Collection[str],
     ) -> None:
         self._accelerator, self._objective, self._corpus = accelerator, objective, corpus
         self._settings = settings = objective.settings

@@ -16,7 +16,7 @@ from flower_vla_ros import load_policy
 from flower_vla_ros.robots.action_map import ActionMap
 from flower_vla_ros.robots.command_topics import stamp_ns
 from flower_vla_ros.ros.subscriptions import interface
-from flower_vla_ros.training.dataset import Corpus
+from flower_vla_ros.training.dataset import MixedDataset
 
 IN_DEGREES = {"unit": "deg", "min": -120, "max": 120, "max_velocity": 120, "scale": -1, "offset": 5}
 
@@ -24,8 +24,8 @@ IN_DEGREES = {"unit": "deg", "min": -120, "max": 120, "max_velocity": 120, "scal
 @pytest.fixture
 def trained_on(monkeypatch):
     """Every batch that `finetune` gives the network."""
-    seen, make = [], Corpus.batches
-    monkeypatch.setattr(Corpus, "batches", lambda *arguments: seen.extend(made := make(*arguments)) or made)
+    seen, make = [], MixedDataset.batches
+    monkeypatch.setattr(MixedDataset, "batches", lambda *arguments: seen.extend(made := make(*arguments)) or made)
     return seen
 
 

@@ -11,10 +11,10 @@ from flower_vla_ros.cli import build_app
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.evaluation.libero.protocols import FLOWER, OPENVLA, protocol_for
 from flower_vla_ros.evaluation.results import summarise
-from flower_vla_ros.evaluation.rollout import Conditions, Outcome
+from flower_vla_ros.evaluation.rollout import EvalSettings, Outcome
 from flower_vla_ros.evaluation.runners import expand_tasks
 
-PUBLISHED = Conditions(checkpoint="mbreuss/flower_libero_10")
+PUBLISHED = EvalSettings(checkpoint="mbreuss/flower_libero_10")
 
 
 def test_a_suite_stands_for_its_tasks_each_once():

@@ -15,7 +15,7 @@ from flower_vla_ros.evaluation.libero import env as libero_env
 from flower_vla_ros.evaluation.libero import protocols
 from flower_vla_ros.evaluation.libero.runner import LiberoRunner
 from flower_vla_ros.evaluation.results import Results
-from flower_vla_ros.evaluation.rollout import Conditions
+from flower_vla_ros.evaluation.rollout import EvalSettings
 from flower_vla_ros.models.flower import random_weights as flower
 from flower_vla_ros.models.openvla import random_weights as openvla
 
@@ -50,7 +50,7 @@ def test_every_task_has_its_definition_and_initial_states():
 
     for suite, count in protocols.SUITES.items():
         assert benchmark.get_benchmark(suite)().n_tasks == count
-        for name in protocols.libero_tasks(suite, 1, Conditions(checkpoint="any")):
+        for name in protocols.libero_tasks(suite, 1, EvalSettings(checkpoint="any")):
             assert len(libero_env.libero_task(name).initial_states) == protocols.INITIAL_STATES
 
 
@@ -64,7 +64,7 @@ def test_every_task_has_its_definition_and_initial_states():
 )
 def test_an_episode_moves_exactly_as_a_plain_loop_over_libero_does(checkpoints, family, size, settling, limit, steps):
     """The loop uses only LIBERO's public interface, and draws every frame."""
-    policy, conditions = load_policy(**checkpoints[family]), Conditions(seed=4)
+    policy, conditions = load_policy(**checkpoints[family]), EvalSettings(seed=4)
     runner = LiberoRunner(STOVE, lambda: policy, conditions)
     assert runner._protocol.step_limits["libero_goal"] == limit
     outcome = limited(runner, steps).run(3).outcome
@@ -103,7 +103,7 @@ def test_an_episode_moves_exactly_as_a_plain_loop_over_libero_does(checkpoints, 
 def test_a_grasp_succeeds_with_openvlas_gripper_and_a_broken_policy_fails_with_a_video(checkpoints, tmp_path):
     """The script reads the bowl's place, and carries it to the plate. It says 1 for open, as OpenVLA does."""
     spec = load_policy(**checkpoints["openvla"]).spec.model_copy(update={"chunk_length": 5, "play_steps": 5})
-    conditions, policy = Conditions(checkpoint="expert"), ScriptedPolicy(spec, None)
+    conditions, policy = EvalSettings(checkpoint="expert"), ScriptedPolicy(spec, None)
     runner = LiberoRunner("libero_goal-8", lambda: policy, conditions)
     rim = np.array([0, 0.045, 0])
     # For each chunk: the thing to go to, the height above it, and the gripper.

@@ -11,11 +11,11 @@ from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.evaluation.environment import MujocoEnvironment
 from flower_vla_ros.evaluation.evaluate import evaluate
 from flower_vla_ros.evaluation.results import Results, summarise
-from flower_vla_ros.evaluation.rollout import Conditions, DirectRunner, seam_jerks
+from flower_vla_ros.evaluation.rollout import DirectRunner, EvalSettings, seam_jerks
 from flower_vla_ros.sim.demos.expert_policy import ExpertPolicy
 from flower_vla_ros.sim.tasks import TASKS
 
-EXPERT = Conditions(checkpoint="expert")
+EXPERT = EvalSettings(checkpoint="expert")
 
 
 def run_eval(*arguments):
@@ -41,7 +41,7 @@ def arm():
 
 
 def trial(environment, policy, **conditions):
-    return DirectRunner("arm-pick", environment, policy, Conditions(**conditions)).run(0)
+    return DirectRunner("arm-pick", environment, policy, EvalSettings(**conditions)).run(0)
 
 
 @pytest.mark.parametrize(("task", "space"), [(name, s) for name, t in TASKS.items() for s in t.robot.action_spaces])
@@ -85,7 +85,7 @@ def test_in_sync_mode_each_prediction_costs_its_delay(arm):
 
 
 def test_a_stop_by_the_controller_is_a_failure_with_its_reason_and_a_video(arm, tmp_path):
-    conditions = Conditions(checkpoint="expert", mode="async", delay_ms=820)
+    conditions = EvalSettings(checkpoint="expert", mode="async", delay_ms=820)
     (outcome,) = evaluate(["arm-pick"], 1, conditions, Results(tmp_path, conditions))
     figures = summarise(conditions, [outcome])["tasks"]["arm-pick"]
     assert (figures["success_rate"], figures["failed_episodes"], figures["time_to_finish_s"]) == (0, [0], None)
@@ -123,7 +123,7 @@ def test_an_interrupted_run_resumes_without_repeating_an_episode(tmp_path):
 def test_results_of_a_checkpoint_that_has_changed_are_not_resumed(arm, tmp_path):
     weights = tmp_path / "model.safetensors"
     weights.write_text("early")
-    conditions = Conditions(checkpoint=str(weights))
+    conditions = EvalSettings(checkpoint=str(weights))
     Results(tmp_path / "out", conditions).save(trial(arm, Watched(arm.world)))
     assert Results(tmp_path / "out", conditions).finished("arm-pick", 0).success
     weights.write_text("trained further")

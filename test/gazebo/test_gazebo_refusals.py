@@ -9,7 +9,7 @@ from flower_vla_ros.control.parameters import resolve
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.robots.profile import load_profile
 from flower_vla_ros.sim.gazebo.programs import running_gazebo
-from flower_vla_ros.sim.ros.node import Settings
+from flower_vla_ros.sim.ros.node import SimSettings
 
 
 def launch(**given):
@@ -39,5 +39,5 @@ def test_gazebo_implies_simulation_time_and_has_one_robot():
     [({"task": "arm-pick"}, "not sim_arm"), ({"lockstep": True}, "--lockstep"), ({"height": 320}, "4:3, not 320x320")],
 )
 def test_what_only_mujoco_can_do_is_refused(settings, cause):
-    with pytest.raises(FlowerError, match=cause), running_gazebo(Settings(**settings), threading.Event()):
+    with pytest.raises(FlowerError, match=cause), running_gazebo(SimSettings(**settings), threading.Event()):
         pass

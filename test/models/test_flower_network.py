@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from transformers.models.florence2 import modeling_florence2 as florence
 
 from flower_vla_ros.models.flower.config import NO_DROPOUT, Dropouts, small_config
-from flower_vla_ros.models.flower.flow import Conditions
+from flower_vla_ros.models.flower.flow import FlowConditioning
 from flower_vla_ros.models.flower.network import FlowerNetwork, sample_times
 from flower_vla_ros.models.flower.vlm import WindowAttention
 
@@ -20,7 +20,11 @@ def batch():
     observed = torch.randint(256, (3, 2, 32, 32, 3)).byte(), torch.randint(20, (3, 6)), torch.ones(3, 6)
     valid = (torch.arange(16) < torch.tensor([[7], [14], [6]])).float()
     spaces = ("eef_delta", "bimanual_nav", "joint_single")
-    return observed, Conditions(spaces, torch.tensor([5.0, 50, 10]), valid, torch.randn(3, 14)), torch.rand(3, 8, 16)
+    return (
+        observed,
+        FlowConditioning(spaces, torch.tensor([5.0, 50, 10]), valid, torch.randn(3, 14)),
+        torch.rand(3, 8, 16),
+    )
 
 
 def network_with(**changes):

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support.checkpoints import generated_network, plain_spec, tiny_config, write_tiny_checkpoint
 
 from flower_vla_ros import Dimension, FlowerError, Observation, load_policy
-from flower_vla_ros.models.flower.checkpoint import Entry, read_checkpoint, save_checkpoint
+from flower_vla_ros.models.flower.checkpoint import PolicyVariant, read_checkpoint, save_checkpoint
 from flower_vla_ros.models.flower.network import prefix_weights
 from flower_vla_ros.models.flower.policy import FlowerPolicy
 from flower_vla_ros.models.flower.text import byte_tokenizer, fill_prompt, word_tokenizer
@@ -104,7 +104,7 @@ def test_relative_joints_are_offsets_from_the_state():
     network = generated_network(tiny_config(260, state_widths={"joint_single": 2}))
 
     def actions(relative, prefix):
-        entry = Entry(spec=spec, action_statistics=None, frequency=10, relative_joints=relative)
+        entry = PolicyVariant(spec=spec, action_statistics=None, frequency=10, relative_joints=relative)
         policy = FlowerPolicy(network, byte_tokenizer([]), entry)
         return policy.predict(observe(state=(2, 1)), noise=NOISE, prefix=[prefix], delay_steps=1).actions
 

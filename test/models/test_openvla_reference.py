@@ -12,7 +12,7 @@ from support.openvla import CASES, DATA, NORMALISATION, arrays, case_weights, re
 from flower_vla_ros import FlowerError, Observation, load_policy
 from flower_vla_ros.common.resize import stretch
 from flower_vla_ros.errors import NoActionError
-from flower_vla_ros.models.io.weights import Stored, skeleton
+from flower_vla_ros.models.io.weights import LazyTensor, skeleton
 from flower_vla_ros.models.openvla import preprocessing, text
 from flower_vla_ros.models.openvla.checkpoint import Description
 from flower_vla_ros.models.openvla.config import OpenVlaConfig
@@ -139,7 +139,7 @@ def test_the_full_size_model_accounts_for_every_published_tensor():
     manifest, read_names = read("full_size.json"), []
 
     def stored(name, shape):
-        return Stored(tuple(shape), lambda: read_names.append(name) or torch.empty(shape[0], 0))
+        return LazyTensor(tuple(shape), lambda: read_names.append(name) or torch.empty(shape[0], 0))
 
     weights = {name: stored(name, shape) for name, shape in manifest["state_dict"].items()}
     description = Description.model_validate({"text_config": {"model_type": "llama", "vocab_size": 32064}})

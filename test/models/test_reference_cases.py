@@ -16,7 +16,7 @@ from support.reference_cases import DATA, MANIFESTS, Case, write_published
 
 from flower_vla_ros import FlowerError, load_policy
 from flower_vla_ros.common.limits import ACTION_SPACES
-from flower_vla_ros.models.flower.flow import Conditions, FlowTransformer
+from flower_vla_ros.models.flower.flow import FlowConditioning, FlowTransformer
 from flower_vla_ros.models.flower.network import sample_times
 from flower_vla_ros.models.flower.text import fill_prompt, read_tokenizer, tokenize
 from flower_vla_ros.models.flower.upstream import presets
@@ -68,7 +68,7 @@ def inputs_of(case):
     # The calvin variant's authors attend to padding.
     mask = arrays["text_mask"] if case.manifest["variant"] == "pret" else torch.ones_like(arrays["text_mask"])
     valid = torch.arange(arrays["noise"].shape[-1]) < torch.tensor([[ACTION_SPACES[space]] for space in case.spaces])
-    conditions = Conditions(case.spaces, arrays["frequency"], valid.float(), arrays.get("proprio"))
+    conditions = FlowConditioning(case.spaces, arrays["frequency"], valid.float(), arrays.get("proprio"))
     return (frames, arrays["input_ids"], mask), conditions, arrays
 
 

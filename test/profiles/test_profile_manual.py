@@ -8,7 +8,7 @@ from support.controllers import description
 
 from flower_vla_ros.common.config_files import read_yaml, validate
 from flower_vla_ros.robots.profile import Profile, load_profile, shipped_profiles
-from flower_vla_ros.robots.robot_model import Body
+from flower_vla_ros.robots.robot_model import RobotModel
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGES = {name: (DOCS / f"{name}.md").read_text(encoding="utf-8") for name in ("profiles", "robots", "isaac")}
@@ -30,7 +30,7 @@ def test_an_example_makes_a_profile_that_can_move(tmp_path, example):
     base = load_profile(named[1] if named else tmp_path / "whole.yaml").model_dump()
     profile = validate(Profile, merged(base, read_yaml(tmp_path / "part.yaml")), "the example")
     for channels in profile.actions.values():
-        assert Body(profile, list(filter(None, channels)), description(profile)).limits
+        assert RobotModel(profile, list(filter(None, channels)), description(profile)).limits
 
 
 def test_the_reference_has_every_key():

@@ -17,7 +17,7 @@ from flower_vla_ros.remote.openpi_spec import StockServer
 from flower_vla_ros.robots.profile import load_profile
 from flower_vla_ros.ros.lockstep.node import LockstepNode
 from flower_vla_ros.sim.ros.lockstep import LockstepSim
-from flower_vla_ros.sim.ros.node import Settings
+from flower_vla_ros.sim.ros.node import SimSettings
 
 PROFILE = patient(mobile())
 SPEC = spec_for(PROFILE, "bimanual_nav", chunk_length=100)
@@ -26,7 +26,7 @@ DEADLINE_S = 2
 
 def test_the_bundled_policy_is_held_when_its_server_is_killed_and_then_finishes_its_task(graph):
     options = ("demo", "--action-space", "joint_single")
-    sim = LockstepSim(Settings(task="arm-pick", width=64, height=64), namespace=graph.namespace)
+    sim = LockstepSim(SimSettings(task="arm-pick", width=64, height=64), namespace=graph.namespace)
     world, scores = sim.world, sim.episodes.scores
     commands = graph.listen(JointTrajectory, "arm_controller/joint_trajectory")
 

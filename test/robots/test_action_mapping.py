@@ -5,7 +5,7 @@ from support.robots import EFFECTOR, GRIPPER, JOINT, JOINTS, arm, mobile, spec_f
 from flower_vla_ros import FlowerError
 from flower_vla_ros.robots.action_map import ActionMap
 from flower_vla_ros.robots.command_topics import TWIST
-from flower_vla_ros.robots.robot_model import Body
+from flower_vla_ros.robots.robot_model import RobotModel
 
 
 def changed(spec, index, **changes):
@@ -82,13 +82,13 @@ def described(**changes):
 
 
 def test_limits_are_the_tighter_of_profile_and_urdf_in_the_joints_unit():
-    limits = Body(described(), JOINTS, URDF).limits
+    limits = RobotModel(described(), JOINTS, URDF).limits
     assert (limits["j0"].lower, limits["j0"].rates.max_velocity) == (-np.inf, pytest.approx(57.29578))
     assert (limits["j1"].lower, limits["j1"].upper, limits["j1"].rates.max_velocity) == (0, 300, 200)
 
 
 def test_the_end_effector_pose_can_come_from_the_urdf():
-    pose = Body(described(), TWIST, URDF).tip_pose(dict.fromkeys(JOINTS, 0) | {"j0": 90, "j1": 200})
+    pose = RobotModel(described(), TWIST, URDF).tip_pose(dict.fromkeys(JOINTS, 0) | {"j0": 90, "j1": 200})
     np.testing.assert_allclose(pose.position, [0, 0.3, 0.5], atol=1e-12)
     np.testing.assert_allclose(pose.orientation.apply([0, 0, 1]), [0, 1, 0], atol=1e-12)
 
@@ -105,4 +105,4 @@ def test_the_end_effector_pose_can_come_from_the_urdf():
 )
 def test_a_description_that_cannot_serve_is_refused(profile, urdf, message):
     with pytest.raises(FlowerError, match=message):
-        Body(profile, TWIST, urdf)
+        RobotModel(profile, TWIST, urdf)

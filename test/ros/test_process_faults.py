@@ -127,9 +127,9 @@ def test_the_simulator_ends_with_the_cause_when_it_has_lost_its_port(graph):
 
 
 def test_after_sigkill_the_simulated_robot_comes_to_rest(graph):
-    from flower_vla_ros.sim.ros.node import Settings, SimNode
+    from flower_vla_ros.sim.ros.node import SimNode, SimSettings
 
-    sim = SimNode(Settings(width=32, height=32, camera_rate_hz=10), namespace=graph.namespace)
+    sim = SimNode(SimSettings(width=32, height=32, camera_rate_hz=10), namespace=graph.namespace)
     graph.executor.add_node(sim)
     settings = ["robot:=sim_bimanual", f"namespace:={graph.namespace}"]
     with module("support.node_process", *settings) as node:

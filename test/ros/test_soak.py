@@ -15,7 +15,7 @@ from support.processes import module
 
 from flower_vla_ros.robots.command_topics import BASE, stamp_ns
 from flower_vla_ros.robots.profile import load_profile
-from flower_vla_ros.robots.robot_model import Body
+from flower_vla_ros.robots.robot_model import RobotModel
 from flower_vla_ros.ros.subscriptions import interface
 from flower_vla_ros.sim.tasks import TASKS
 
@@ -33,7 +33,9 @@ class Audit:
     """Checks each command as it comes, and keeps none."""
 
     def __init__(self, graph):
-        body = Body(PROFILE, PROFILE.action_channels("bimanual_nav"), TASKS["bimanual-pick"].robot.urdf.read_text())
+        body = RobotModel(
+            PROFILE, PROFILE.action_channels("bimanual_nav"), TASKS["bimanual-pick"].robot.urdf.read_text()
+        )
         self.ranges = {name: (limits.lower, limits.upper) for name, limits in body.limits.items()}
         self.ranges |= {name: (gripper.closed, gripper.open) for name, gripper in PROFILE.grippers.items()}
         for name, rates in zip(BASE, (PROFILE.base.forward, PROFILE.base.yaw), strict=True):

@@ -14,7 +14,7 @@ from support.robots import JOINTS, ScriptedPolicy, arm, spec_for
 from support.ros import StandInRobot, patient, running_node
 
 from flower_vla_ros import FlowerError
-from flower_vla_ros.control.supervisor import Controller
+from flower_vla_ros.control.supervisor import Supervisor
 from flower_vla_ros.robots.command_topics import stamp_ns
 from flower_vla_ros.robots.image_decoding import decode_image
 from flower_vla_ros.ros import inputs, visualization
@@ -114,6 +114,6 @@ def test_a_missing_package_is_named_with_the_interpreter_that_lacks_it():
 
 def test_a_teleop_field_that_its_message_lacks_is_refused_before_any_message(graph):
     stream = {"type": "std_msgs/msg/Float64", "topic": "trigger", "fields": {"value": "finger"}}
-    controller = Controller(arm(teleop={"inputs": [stream]}), None)
+    controller = Supervisor(arm(teleop={"inputs": [stream]}), None)
     with pytest.raises(FlowerError, match=r"Cannot read trigger.*'value'.*'data'"):
         inputs.InputTopics(graph.node, controller)

@@ -15,7 +15,7 @@ from support.serving_fleet import CLIENTS, DEADLINE_S, predict
 
 from flower_vla_ros import load_policy
 from flower_vla_ros.serving.ray_serve import _with_absolute_paths
-from flower_vla_ros.serving.settings import Settings, is_loopback
+from flower_vla_ros.serving.settings import ServerSettings, is_loopback
 
 pytestmark = pytest.mark.skipif(sys.version_info < (3, 11), reason="Ray needs Python 3.11")
 
@@ -45,9 +45,9 @@ def test_files_get_absolute_paths_and_names_stay(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "policy").mkdir()
     (tmp_path / "stats.json").touch()
-    files = _with_absolute_paths(Settings(checkpoint="policy", load_options={"stats": "stats.json"}))
+    files = _with_absolute_paths(ServerSettings(checkpoint="policy", load_options={"stats": "stats.json"}))
     assert (files.checkpoint, files.load_options) == (str(tmp_path / "policy"), {"stats": str(tmp_path / "stats.json")})
-    names = Settings(checkpoint="owner/name", load_options={"stats": "libero_10"})
+    names = ServerSettings(checkpoint="owner/name", load_options={"stats": "libero_10"})
     assert _with_absolute_paths(names) == names
 
 

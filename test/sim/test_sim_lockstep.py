@@ -21,13 +21,13 @@ from flower_vla_ros.cli import build_app
 from flower_vla_ros.control.parameters import Parameters, resolve
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.evaluation.environment import MujocoEnvironment
-from flower_vla_ros.evaluation.rollout import Conditions, DirectRunner
+from flower_vla_ros.evaluation.rollout import DirectRunner, EvalSettings
 from flower_vla_ros.evaluation.rollout_ros import RosRunner
 from flower_vla_ros.robots.command_topics import stamp_ns
 from flower_vla_ros.robots.profile import load_profile
 from flower_vla_ros.ros.lockstep.node import LockstepNode
 from flower_vla_ros.sim.ros.lockstep import LockstepSim
-from flower_vla_ros.sim.ros.node import Settings
+from flower_vla_ros.sim.ros.node import SimSettings
 from flower_vla_ros.sim.tasks import TASKS
 
 BIMANUAL = load_profile("sim_bimanual")
@@ -72,7 +72,7 @@ def lockstep_node(graph, profile, policy, **given):
 
 @contextmanager
 def simulator(graph):
-    settings = Settings(lockstep=True, real_time_factor=10, width=32, height=24)
+    settings = SimSettings(lockstep=True, real_time_factor=10, width=32, height=24)
     sim = LockstepSim(settings, namespace=graph.namespace)
     with joined(graph, sim, sim.destroy_node):
         yield sim
@@ -97,7 +97,7 @@ def run_for(graph, world, seconds):
 )
 def test_a_model_moves_the_robot_bit_for_bit_as_on_the_direct_route(tmp_path, task, space, options):
     direct, via_ros = Recorded(task), Recorded(task)
-    policy, conditions = tiny_policy(tmp_path, direct.profile, space), Conditions(seed=2, **options)
+    policy, conditions = tiny_policy(tmp_path, direct.profile, space), EvalSettings(seed=2, **options)
     expected = DirectRunner(task, direct, policy, conditions).run(1).outcome
     assert RosRunner(task, via_ros, policy, conditions).run(1).outcome == expected
     assert len(direct.path) == 51
@@ -121,7 +121,7 @@ def test_the_command_gives_the_same_figures_in_parallel_and_resumes(tmp_path):
 def test_a_stop_and_an_error_end_an_episode_as_on_the_direct_route():
     environment, policy = MujocoEnvironment(TASKS["bimanual-pick"]), driving()
     policy.script = [np.nan] * 16
-    runners = [kind("bimanual-pick", environment, policy, Conditions()) for kind in (DirectRunner, RosRunner)]
+    runners = [kind("bimanual-pick", environment, policy, EvalSettings()) for kind in (DirectRunner, RosRunner)]
     direct, via_ros = (runner.run(0).outcome for runner in runners)
     assert via_ros == direct
     assert "non-finite" in direct.stop_reason

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from flower_vla_ros.common.limits import ACTION_SPACES
-from flower_vla_ros.models.flower.checkpoint import Entry, save_checkpoint
+from flower_vla_ros.models.flower.checkpoint import PolicyVariant, save_checkpoint
 from flower_vla_ros.models.flower.config import EncoderConfig, TowerConfig, small_config
 from flower_vla_ros.models.flower.load import open_own
 from flower_vla_ros.models.flower.network import FlowerNetwork
@@ -51,7 +51,7 @@ def _entry(spec, action_range):
         return Statistics(low=[low for low, _ in ranges], high=[high for _, high in ranges]) if len(ranges) else None
 
     state_range = spec.state_range or [(-4, 4)] * len(spec.state)
-    return Entry(
+    return PolicyVariant(
         spec=spec,
         action_statistics=statistics(action_range),
         state_statistics=statistics(state_range),

@@ -4,7 +4,7 @@ import numpy as np
 from support.robots import IdealRobot
 
 from flower_vla_ros.control.scheduler import Schedule
-from flower_vla_ros.control.supervisor import Controller, Now
+from flower_vla_ros.control.supervisor import Now, Supervisor
 
 PICTURE = np.zeros((2, 2, 3), np.uint8)
 
@@ -12,7 +12,7 @@ PICTURE = np.zeros((2, 2, 3), np.uint8)
 class Loop:
     def __init__(self, profile, policy, *, delay_s=0.0, simulated=False, robot=None, **schedule):
         self.profile, self.policy, self.delay_s = profile, policy, delay_s
-        self.controller = Controller(profile, policy and policy.spec, Schedule(**schedule), simulated=simulated)
+        self.controller = Supervisor(profile, policy and policy.spec, Schedule(**schedule), simulated=simulated)
         self.controller.set_instruction("go")
         self.robot = robot or IdealRobot(profile)
         self.ros_ns = self.steady_ns = 10**10

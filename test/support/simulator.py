@@ -1,10 +1,10 @@
 """The simulator's node, spun by the test's own thread."""
 
-from flower_vla_ros.sim.ros.node import Settings, SimNode
+from flower_vla_ros.sim.ros.node import SimNode, SimSettings
 
 
 def simulator(graph, **settings):
-    return graph.hosting(SimNode(Settings(**settings), namespace=graph.namespace))
+    return graph.hosting(SimNode(SimSettings(**settings), namespace=graph.namespace))
 
 
 def run_for(graph, world, simulated_s):

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from flower_vla_ros.cli import build_app
 from flower_vla_ros.evaluation.evaluate import evaluate
-from flower_vla_ros.evaluation.rollout import Conditions
+from flower_vla_ros.evaluation.rollout import EvalSettings
 from flower_vla_ros.models.io.hub import DEMO
 from flower_vla_ros.sim.tasks import TASKS
 
@@ -21,7 +21,7 @@ MANUAL = Path(__file__).parents[2] / "docs" / "training.md"
     ("task", "space"), [(task.name, space) for task in TASKS.values() for space in task.robot.action_spaces]
 )
 def test_it_lifts_the_named_cube(task, space):
-    outcomes = evaluate([task], 4, Conditions(action_space=space, seed=4), workers=1)
+    outcomes = evaluate([task], 4, EvalSettings(action_space=space, seed=4), workers=1)
     assert [(outcome.action_space, outcome.success) for outcome in outcomes] == [(space, True)] * 4
 
 

@@ -20,7 +20,7 @@ from flower_vla_ros.models.flower.text import byte_tokenizer, prompt_template
 from flower_vla_ros.robots.action_map import ActionMap
 from flower_vla_ros.training.init_model import build_network, open_start, widened
 from flower_vla_ros.training.run_dir import Workspace
-from flower_vla_ros.training.settings import Selection, Settings
+from flower_vla_ros.training.settings import Selection, TrainSettings
 
 ARM = arm()
 PROMPT = prompt_template("mobile", "joint position", arms=2)
@@ -140,8 +140,8 @@ def test_florence_gives_the_vlm_and_the_flow_transformer_starts_fresh(tmp_path, 
     save_file(tensors, start / "model.safetensors")
     (start / "config.json").write_text(json.dumps({"model_type": "florence2"}))
     byte_tokenizer([]).save(str(start / "tokenizer.json"))
-    opened = open_start(Settings(start=str(start)))
-    config = widened(opened, [spec_for(ARM, "joint_single")], Settings(start=str(start)))
+    opened = open_start(TrainSettings(start=str(start)))
+    config = widened(opened, [spec_for(ARM, "joint_single")], TrainSettings(start=str(start)))
     network, fresh = build_network(config.model_copy(update={"width": 32, "layers": 1}), opened.weights)
     assert set(fresh) == {name for name, _ in network.named_parameters() if name.startswith("flow.")}
     embeddings = tensors["language_model.model.shared.weight"]

@@ -4,7 +4,7 @@ import torch
 from support.checkpoints import plain_spec
 
 from flower_vla_ros.models.flower.layers import rope_tables
-from flower_vla_ros.models.io.weights import Stored
+from flower_vla_ros.models.io.weights import LazyTensor
 from flower_vla_ros.training.augmentation import jitter_colours, shift
 from flower_vla_ros.training.init_model import longer_rope
 from flower_vla_ros.training.normalization import measure
@@ -49,5 +49,5 @@ def test_muon_evens_out_the_singular_values():
 
 def test_a_longer_position_table_continues_at_the_stored_rates():
     cos, sin = rope_tables(10, 16, theta=1000.0)
-    weights = {"a.cos": Stored((10, 8), lambda: cos), "a.sin": Stored((10, 8), lambda: sin)}
+    weights = {"a.cos": LazyTensor((10, 8), lambda: cos), "a.sin": LazyTensor((10, 8), lambda: sin)}
     torch.testing.assert_close([longer_rope(name, weights, 50) for name in weights], list(rope_tables(50, 16, 1000.0)))

@@ -9,7 +9,7 @@ from flower_vla_ros.control.limits.cartesian import CartesianLimiter
 from flower_vla_ros.control.limits.joints import GripperLimiter, Hits, JointLimiter, VelocityLimiter
 from flower_vla_ros.robots.command_topics import BASE, GOAL_TYPES, POSE, TWIST, Values
 from flower_vla_ros.robots.profile import CARTESIAN, Profile
-from flower_vla_ros.robots.robot_model import Body
+from flower_vla_ros.robots.robot_model import RobotModel
 from flower_vla_ros.robots.urdf import Pose
 
 _APPROACH_SHARE = 0.25
@@ -22,13 +22,13 @@ class Measured:
     pose: Pose | None
 
 
-class Motion:
+class CommandLimiter:
     """Commands every channel of the outputs that `driven` touches. Those not driven stay where they began."""
 
     def __init__(
         self,
         profile: Profile,
-        body: Body,
+        body: RobotModel,
         driven: Collection[str],
         measured: Measured,
         sent: Values,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.evaluation.rollout import Conditions
+from flower_vla_ros.evaluation.rollout import EvalSettings
 from flower_vla_ros.policy import Floats, PolicySpec
 
 SUITES = {"libero_spatial": 10, "libero_object": 10, "libero_goal": 10, "libero_10": 10, "libero_90": 90}
@@ -67,7 +67,7 @@ def suite_of(task: str) -> str | None:
     return suite if suite in SUITES else None
 
 
-def libero_tasks(name: str, episodes: int, conditions: Conditions) -> list[str]:
+def libero_tasks(name: str, episodes: int, conditions: EvalSettings) -> list[str]:
     """All tasks for a suite's name, or the one that a name such as libero_10-3 means."""
     suite, separator, number = name.partition("-")
     if suite not in SUITES:
@@ -84,7 +84,7 @@ def libero_tasks(name: str, episodes: int, conditions: Conditions) -> list[str]:
             f"{conditions.checkpoint} knows only the bundled simulator. Give --checkpoint mbreuss/flower_{suite}."
         )
     for key in _FIXED_CONDITIONS:
-        if getattr(conditions, key) != Conditions.model_fields[key].default:
+        if getattr(conditions, key) != EvalSettings.model_fields[key].default:
             raise FlowerError(
                 f"LIBERO runs by the authors' protocol, in which each action goes straight to the simulator. "
                 f"Drop --{key.replace('_', '-')}."

@@ -8,20 +8,20 @@ import numpy as np
 from flower_vla_ros.errors import NoActionError
 from flower_vla_ros.evaluation.libero.env import Scene, libero_task
 from flower_vla_ros.evaluation.libero.protocols import RATE_HZ, protocol_for
-from flower_vla_ros.evaluation.rollout import Conditions, Outcome, Trial
+from flower_vla_ros.evaluation.rollout import EvalSettings, Outcome, Rollout
 from flower_vla_ros.policy import Floats, Image, Observation, Policy
-from flower_vla_ros.sim.video import FILM_RATE_HZ, Moment
+from flower_vla_ros.sim.video import FILM_RATE_HZ, VideoFrame
 
 
 class LiberoRunner:
-    def __init__(self, task: str, load: Callable[[], Policy], conditions: Conditions) -> None:
+    def __init__(self, task: str, load: Callable[[], Policy], conditions: EvalSettings) -> None:
         # First, so that a missing LIBERO is found before gigabytes are downloaded.
         self._name, self._task, self._conditions = task, libero_task(task), conditions
         self._policy = load()
         self._protocol = protocol_for(self._policy.spec)
         self._scene = Scene(self._task, self._protocol.image_size)
 
-    def run(self, episode: int) -> Trial:
+    def run(self, episode: int) -> Rollout:
         scene, protocol, spec = self._scene, self._protocol, self._policy.spec
         instruction, seed = self._task.instruction, self._conditions.seed_of(episode)
         scene.reset(episode, seed)
@@ -32,7 +32,7 @@ class LiberoRunner:
         film, steps, stop_reason = [], 0, None
         while steps < protocol.step_limits[self._task.suite]:
             if steps % (RATE_HZ // FILM_RATE_HZ) == 0:
-                film.append(Moment(scene.photograph("primary"), [scene.photograph("wrist")], instruction))
+                film.append(VideoFrame(scene.photograph("primary"), [scene.photograph("wrist")], instruction))
             if not actions:
                 try:
                     actions.extend(self._predict(history, random))
@@ -55,7 +55,7 @@ class LiberoRunner:
             seam_jerks_m_s3=(),
             stop_reason=stop_reason,
         )
-        return Trial(outcome, film)
+        return Rollout(outcome, film)
 
     def _predict(self, history: Sequence[Mapping[str, Image]], random: np.random.Generator) -> Floats:
         """The actions to play before the next prediction."""

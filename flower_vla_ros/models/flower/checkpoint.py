@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from flower_vla_ros.common.config_files import Frozen, read_json, validate
+from flower_vla_ros.common.config_files import StrictModel, read_json, validate
 from flower_vla_ros.common.limits import ACTION_SPACES
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.flower.config import FlowerConfig
@@ -37,7 +37,7 @@ def _placed(values: ArrayLike, statistics: Statistics | None, dimensions: tuple[
     return placed
 
 
-class Entry(Frozen):
+class PolicyVariant(StrictModel):
     """One robot in one action space, as the network was trained on it."""
 
     spec: PolicySpec
@@ -49,7 +49,7 @@ class Entry(Frozen):
     relative_joints: bool = Field(False, description="The network gives joints as offsets from those of the state.")
 
     @model_validator(mode="after")
-    def _consistent(self) -> "Entry":
+    def _consistent(self) -> "PolicyVariant":
         spec = self.spec
         if PLACEHOLDER not in self.prompt:
             raise ValueError(f"the prompt {self.prompt!r} is a template, and must contain {PLACEHOLDER}.")
@@ -72,7 +72,7 @@ class Entry(Frozen):
         return [dimension.column for dimension in self.spec.actions]
 
     def valid(self, action_dim: int) -> Floats:
-        """This entry's row of `Conditions.valid`."""
+        """This entry's row of `FlowConditioning.valid`."""
         live = self.columns if self.masks_unused_columns else range(ACTION_SPACES[self.spec.action_space])
         return np.isin(np.arange(action_dim), live).astype(np.float32)
 
@@ -109,7 +109,7 @@ def check_space(config: FlowerConfig, space: str) -> None:
         )
 
 
-def check_entry(config: FlowerConfig, entry: Entry) -> None:
+def check_entry(config: FlowerConfig, entry: PolicyVariant) -> None:
     """Refuses an entry that the network can't serve."""
     spec, space = entry.spec, entry.spec.action_space
     check_space(config, space)
@@ -140,10 +140,10 @@ def check_sequence(config: FlowerConfig, image_size: int, frames: int) -> None:
         )
 
 
-class Manifest(Frozen):
+class Manifest(StrictModel):
     format_version: int
     config: FlowerConfig
-    entries: dict[str, Entry] = Field(min_length=1)
+    entries: dict[str, PolicyVariant] = Field(min_length=1)
 
 
 @dataclass(frozen=True)
@@ -153,7 +153,7 @@ class Checkpoint:
     tokenizer: Tokenizer
     weights: Weights
     """By their names in `FlowerNetwork.state_dict()`."""
-    entries: Mapping[str, Entry]
+    entries: Mapping[str, PolicyVariant]
 
     def __post_init__(self) -> None:
         if (tokens := self.tokenizer.get_vocab_size()) > self.config.encoder.vocabulary:
@@ -185,7 +185,7 @@ def save_checkpoint(
     config: FlowerConfig,
     state: Mapping[str, Tensor],
     tokenizer: Tokenizer,
-    entries: Mapping[str, Entry],
+    entries: Mapping[str, PolicyVariant],
     dtype: torch.dtype = torch.float32,
 ) -> None:
     """Writes a new folder, whole or not at all. `state` is a `FlowerNetwork.state_dict()`."""

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from flower_vla_ros.common.config_files import Frozen
+from flower_vla_ros.common.config_files import StrictModel
 from flower_vla_ros.common.limits import ACTION_SPACES
 
 Variant = Literal["pret", "calvin"]
@@ -12,7 +12,7 @@ RmsForm = Literal["mean_square", "variance"]
 MAX_SAMPLING_STEPS = 100
 
 
-class TowerConfig(Frozen):
+class TowerConfig(StrictModel):
     """DaViT, with one entry for each stage."""
 
     widths: tuple[PositiveInt, ...] = Field((256, 512, 1024, 2048), min_length=1)
@@ -40,7 +40,7 @@ class TowerConfig(Frozen):
         return image_size
 
 
-class EncoderConfig(Frozen):
+class EncoderConfig(StrictModel):
     """The BART encoder over images and text."""
 
     width: PositiveInt = 1024
@@ -51,7 +51,7 @@ class EncoderConfig(Frozen):
     vocabulary: PositiveInt = 51290
 
 
-class Dropouts(Frozen):
+class Dropouts(StrictModel):
     """Rates that apply in training only."""
 
     tower_path: float = Field(0.1, ge=0, lt=1)
@@ -67,7 +67,7 @@ class Dropouts(Frozen):
 NO_DROPOUT = Dropouts(**dict.fromkeys(Dropouts.model_fields, 0.0))
 
 
-class FlowerConfig(Frozen):
+class FlowerConfig(StrictModel):
     variant: Variant = Field(
         "calvin",
         description="pret: Flow, images, text; padding takes part; Lanczos resizing. "

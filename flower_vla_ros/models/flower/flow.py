@@ -16,7 +16,7 @@ SHARED_ADALN = "shared"
 
 
 @dataclass(frozen=True)
-class Conditions:
+class FlowConditioning:
     """What each row of a batch is asked for, apart from its images and text."""
 
     spaces: tuple[str, ...]
@@ -28,16 +28,16 @@ class Conditions:
     state: Tensor | None = None
     """[B, at least the widest state encoder], normalised. None leaves the state out."""
 
-    def each_repeated(self, count: int) -> "Conditions":
+    def each_repeated(self, count: int) -> "FlowConditioning":
         spaces = tuple(space for space in self.spaces for _ in range(count))
         return self._mapped(spaces, lambda rows: _each_repeated(rows, count))
 
-    def doubled(self) -> "Conditions":
+    def doubled(self) -> "FlowConditioning":
         return self._mapped(2 * self.spaces, lambda rows: torch.cat([rows, rows]))
 
-    def _mapped(self, spaces: tuple[str, ...], change: Callable[[Tensor], Tensor]) -> "Conditions":
+    def _mapped(self, spaces: tuple[str, ...], change: Callable[[Tensor], Tensor]) -> "FlowConditioning":
         state = None if self.state is None else change(self.state)
-        return Conditions(spaces, change(self.frequency), change(self.valid), state)
+        return FlowConditioning(spaces, change(self.frequency), change(self.valid), state)
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class FlowTransformer(Stack):
     def dtype(self) -> torch.dtype:
         return self.cond_norm.weight.dtype
 
-    def global_condition(self, times: Tensor, conditions: Conditions) -> Tensor:
+    def global_condition(self, times: Tensor, conditions: FlowConditioning) -> Tensor:
         """[B, steps] to [B, steps, D], before any pooled context is added."""
         condition = standardise(self.t_embedder(times, self.dtype))
         condition = condition + standardise(self.frequency_embedder(conditions.frequency, self.dtype))[:, None]
@@ -119,7 +119,7 @@ class FlowTransformer(Stack):
             del owner.adaln
 
     def prepare(
-        self, times: Tensor, encoded: Encoded, conditions: Conditions, signals: Tensor | None = None
+        self, times: Tensor, encoded: Encoded, conditions: FlowConditioning, signals: Tensor | None = None
     ) -> list[Step]:
         """One step for each column of `times`. There may be several consecutive rows for each observation.
 
@@ -153,7 +153,7 @@ class FlowTransformer(Stack):
     def _memory(self, context: Tensor) -> Sequence[tuple[Tensor, Tensor] | None]:
         return self.context(context) if self.config.cross_attention else [None] * self.config.layers
 
-    def forward(self, noisy: Tensor, step: Step, conditions: Conditions) -> Tensor:
+    def forward(self, noisy: Tensor, step: Step, conditions: FlowConditioning) -> Tensor:
         """The float32 velocity [B, H, A]."""
         x = _by_space(conditions.spaces, noisy.to(self.dtype), self._encode)
         if self.config.positions == "learned":

@@ -10,7 +10,14 @@ from flower_vla_ros.common.config_files import validate
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.accel.malloc import weights_apart
 from flower_vla_ros.models.devices import AUTOMATIC, LOADING_ADVICE, choose_device, choose_dtype, enough_memory
-from flower_vla_ros.models.flower.checkpoint import MANIFEST, WEIGHTS, Checkpoint, Entry, check_entry, read_checkpoint
+from flower_vla_ros.models.flower.checkpoint import (
+    MANIFEST,
+    WEIGHTS,
+    Checkpoint,
+    PolicyVariant,
+    check_entry,
+    read_checkpoint,
+)
 from flower_vla_ros.models.flower.config import NO_DROPOUT
 from flower_vla_ros.models.flower.fast import accelerate
 from flower_vla_ros.models.flower.options import Options
@@ -18,11 +25,11 @@ from flower_vla_ros.models.flower.policy import FlowerPolicy
 from flower_vla_ros.models.flower.upstream.convert import open_published
 from flower_vla_ros.models.flower.upstream.policy_spec import published_entry
 from flower_vla_ros.models.io.hub import DEMO, Source
-from flower_vla_ros.models.io.weights import Stored, is_small
+from flower_vla_ros.models.io.weights import LazyTensor, is_small
 from flower_vla_ros.models.options import checked_options
 
 
-def choose_entry(checkpoint: Checkpoint, options: Options) -> Entry:
+def choose_entry(checkpoint: Checkpoint, options: Options) -> PolicyVariant:
     """`stats` is an entry's name or its robot's. One match needs no choice, and nor does the bundled policy."""
     matches = [
         entry
@@ -39,14 +46,14 @@ def choose_entry(checkpoint: Checkpoint, options: Options) -> Entry:
     raise FlowerError(f"{checkpoint.path} {problem}. Choose one with stats= or action_space=: {trained}.")
 
 
-def _adjusted_entry(entry: Entry, options: Options) -> Entry:
+def _adjusted_entry(entry: PolicyVariant, options: Options) -> PolicyVariant:
     fields = entry.model_dump() | options.given("prompt", "frequency")
     spec = fields["spec"]
     spec |= options.given("image_size", "cameras", "frames", "chunk_length")
     spec["play_steps"] = min(spec["play_steps"], spec["chunk_length"])
     if options.use_state is False:
         spec["state"], spec["state_range"], fields["state_statistics"] = (), (), None
-    return validate(Entry, fields, "load_policy")
+    return validate(PolicyVariant, fields, "load_policy")
 
 
 def _adjusted_checkpoint(checkpoint: Checkpoint, options: Options) -> Checkpoint:
@@ -55,7 +62,7 @@ def _adjusted_checkpoint(checkpoint: Checkpoint, options: Options) -> Checkpoint
     if (vector := options.flow_vector) is not None:
         if len(vector) != (width := checkpoint.config.encoder.width):
             raise FlowerError(f"flow_vector has {len(vector)} numbers. Pass {width}, the encoder's width.")
-        weights["vlm.flow_vector"] = Stored((width,), lambda: torch.tensor(vector))
+        weights["vlm.flow_vector"] = LazyTensor((width,), lambda: torch.tensor(vector))
     return replace(checkpoint, config=checkpoint.config.model_copy(update=changes), weights=weights)
 
 

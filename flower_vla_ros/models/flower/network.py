@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from flower_vla_ros.models.flower.config import FlowerConfig
-from flower_vla_ros.models.flower.flow import Conditions, FlowTransformer
+from flower_vla_ros.models.flower.flow import FlowConditioning, FlowTransformer
 from flower_vla_ros.models.flower.vlm import Encoded, Stack, VisionLanguageModel
 from flower_vla_ros.policy import Floats
 
@@ -56,14 +56,14 @@ class FlowerNetwork(nn.Module):
         stages = [block for stage in tower.blocks for block in stage.children()]
         return [*tower.convs, *stages, *self.vlm.encoder.layers, *self.flow.blocks]
 
-    def _sampling_batch(self, conditions: Conditions) -> tuple[Tensor, Conditions]:
+    def _sampling_batch(self, conditions: FlowConditioning) -> tuple[Tensor, FlowConditioning]:
         """Times [B, steps] and conditions of the rows that the sampler evaluates: twice as many with guidance."""
         steps = self.config.sampling_steps
         rows = conditions if self.config.guidance == 1 else conditions.doubled()
         times = torch.arange(steps, 0, -1, dtype=torch.float32, device=rows.frequency.device) / steps
         return times.expand(len(rows.spaces), -1), rows
 
-    def constant_signals(self, conditions: Conditions) -> Tensor | None:
+    def constant_signals(self, conditions: FlowConditioning) -> Tensor | None:
         """The AdaLN signals for `sample`, if no observation changes them."""
         if conditions.state is not None or self.config.pooled_context != "none":
             return None
@@ -73,7 +73,7 @@ class FlowerNetwork(nn.Module):
     def sample(
         self,
         encoded: Encoded,
-        conditions: Conditions,
+        conditions: FlowConditioning,
         noise: Tensor,
         prefix: tuple[Tensor, Tensor] | None = None,
         signals: Tensor | None = None,
@@ -103,7 +103,7 @@ class FlowerNetwork(nn.Module):
     def loss(
         self,
         encoded: Encoded,
-        conditions: Conditions,
+        conditions: FlowConditioning,
         target: Tensor,
         times: Tensor,
         noise: Tensor | None = None,

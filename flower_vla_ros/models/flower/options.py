@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from pydantic import Field, PositiveInt, field_validator
 
-from flower_vla_ros.common.config_files import Frozen
+from flower_vla_ros.common.config_files import StrictModel
 from flower_vla_ros.models.flower.config import MAX_SAMPLING_STEPS, RmsForm, Variant
 
 
-class Options(Frozen):
+class Options(StrictModel):
     stats: str | None = None
     preset: str | None = None
     action_space: str | None = None

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.accel.cuda_graphs import MAX_BATCH, Arrays, EagerRunner, Runner
-from flower_vla_ros.models.flower.checkpoint import Entry, check_sequence
-from flower_vla_ros.models.flower.flow import Conditions
+from flower_vla_ros.models.flower.checkpoint import PolicyVariant, check_sequence
+from flower_vla_ros.models.flower.flow import FlowConditioning
 from flower_vla_ros.models.flower.network import FlowerNetwork, prefix_weights
 from flower_vla_ros.models.flower.text import fill_prompt, tokenize
 from flower_vla_ros.models.images import resize
@@ -37,12 +37,12 @@ PUBLISHED_IMAGE_SIZES = (112, 224)
 class ChunkProgram:
     """From uint8 frames to normalised actions, wholly on the device."""
 
-    def __init__(self, network: FlowerNetwork, entry: Entry) -> None:
+    def __init__(self, network: FlowerNetwork, entry: PolicyVariant) -> None:
         self.network = network
         self.device = network.vlm.flow_vector.device
         self.views = [f"view{index}" for index in range(len(entry.spec.cameras))]
         self.state_width = network.config.state_widths[entry.spec.action_space] if entry.spec.state else 0
-        self.conditions = Conditions(
+        self.conditions = FlowConditioning(
             (entry.spec.action_space,),
             torch.tensor([entry.frequency], device=self.device),
             torch.from_numpy(entry.valid(network.config.action_dim)[None]).to(self.device),
@@ -73,7 +73,7 @@ class FlowerPolicy(Policy):
         self,
         network: FlowerNetwork,
         tokenizer: Tokenizer,
-        entry: Entry,
+        entry: PolicyVariant,
         *,
         truncate: bool = False,
         image_size_known: bool = True,

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.models.io.weights import Stored
+from flower_vla_ros.models.io.weights import LazyTensor
 
 _STORAGES = {
     "FloatStorage": torch.float32,
@@ -65,14 +65,14 @@ class _Reader(pickle.Unpickler):
             return lambda tensor, *_: tensor
         return type("Inert", (Inert,), {})
 
-    def _tensor(self, storage: tuple[str, Any], offset: int, shape: tuple[int, ...], strides: Any) -> Stored:
+    def _tensor(self, storage: tuple[str, Any], offset: int, shape: tuple[int, ...], strides: Any) -> LazyTensor:
         def read() -> Tensor:
             try:
                 return self._storage(*storage).as_strided(shape, strides, offset)
             except (zipfile.BadZipFile, KeyError, RuntimeError, TypeError, ValueError) as error:
                 raise _unreadable(self._path, error) from None
 
-        return Stored(tuple(map(int, shape)), read)
+        return LazyTensor(tuple(map(int, shape)), read)
 
 
 def _unreadable(path: Path, error: Exception) -> FlowerError:
@@ -80,7 +80,7 @@ def _unreadable(path: Path, error: Exception) -> FlowerError:
 
 
 def read_pickle(path: Path) -> Any:
-    """The saved object, with a `Stored` for each tensor and an `Inert` for each instance of a class."""
+    """The saved object, with a `LazyTensor` for each tensor and an `Inert` for each instance of a class."""
     try:
         archive = zipfile.ZipFile(path)
         root = archive.namelist()[0].partition("/")[0]

@@ -20,21 +20,21 @@ SMALL_MODEL_PARAMETERS = 50_000_000
 
 
 @dataclass(frozen=True)
-class Stored:
+class LazyTensor:
     """A tensor whose shape is known, and that takes no memory until it is read."""
 
     shape: Shape
     read: Callable[[], Tensor]
 
 
-Weights = Mapping[str, Stored]
+Weights = Mapping[str, LazyTensor]
 
 
 def is_small(weights: Weights) -> bool:
     return sum(math.prod(stored.shape) for stored in weights.values()) < SMALL_MODEL_PARAMETERS
 
 
-def open_safetensors(path: Path) -> dict[str, Stored]:
+def open_safetensors(path: Path) -> dict[str, LazyTensor]:
     try:
         with safe_open(path, "pt") as file:
             names = file.keys()
@@ -47,7 +47,7 @@ def open_safetensors(path: Path) -> dict[str, Stored]:
         with safe_open(path, "pt") as file:
             return file.get_tensor(name)
 
-    return {name: Stored(shape, partial(read, name)) for name, shape in shapes.items()}
+    return {name: LazyTensor(shape, partial(read, name)) for name, shape in shapes.items()}
 
 
 def _some(names: Iterable[str]) -> str:

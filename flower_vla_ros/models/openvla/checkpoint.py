@@ -7,20 +7,20 @@ from typing import Any, Literal
 import torch
 from pydantic import ConfigDict, Field
 
-from flower_vla_ros.common.config_files import Frozen, validate
+from flower_vla_ros.common.config_files import StrictModel, validate
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.models.io.weights import Stored, Weights, fill, open_safetensors, skeleton
+from flower_vla_ros.models.io.weights import LazyTensor, Weights, fill, open_safetensors, skeleton
 from flower_vla_ros.models.openvla.config import Activation, LlamaConfig, OpenVlaConfig
 from flower_vla_ros.models.openvla.network import OpenVlaNetwork
 from flower_vla_ros.models.openvla.tensor_names import EMBEDDINGS, HEAD, TOWERS, Sizes, network_weights
 
 
-class _Rope(Frozen):
+class _Rope(StrictModel):
     rope_type: Literal["default"] = "default"
     rope_theta: float | None = None
 
 
-class _TextConfig(Frozen):
+class _TextConfig(StrictModel):
     """Beside the fields of `LlamaConfig`, those whose other values would be another network."""
 
     model_config = ConfigDict(extra="allow")
@@ -38,7 +38,7 @@ class _TextConfig(Frozen):
         return {name: fields[name] for name in LlamaConfig.model_fields if fields.get(name) is not None}
 
 
-class Description(Frozen):
+class Description(StrictModel):
     """config.json"""
 
     model_config = ConfigDict(extra="ignore")
@@ -71,7 +71,7 @@ class Description(Frozen):
 
 
 def open_weights(files: Sequence[Path], description: Description) -> Weights:
-    weights: dict[str, Stored] = {}
+    weights: dict[str, LazyTensor] = {}
     for path in files:
         shard = open_safetensors(path)
         if repeated := shard.keys() & weights.keys():

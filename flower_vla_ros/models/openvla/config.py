@@ -4,14 +4,14 @@ from typing import Literal
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
-from flower_vla_ros.common.config_files import Frozen
+from flower_vla_ros.common.config_files import StrictModel
 
 TOWER_HEADS = 16
 """Of every tower that OpenVLA can be built on. No file states it."""
 Activation = Literal["gelu", "quick_gelu"]
 
 
-class TowerConfig(Frozen):
+class TowerConfig(StrictModel):
     width: PositiveInt
     mlp_width: PositiveInt
     depth: PositiveInt
@@ -25,7 +25,7 @@ class TowerConfig(Frozen):
     activation: Activation = "gelu"
 
 
-class LlamaConfig(Frozen):
+class LlamaConfig(StrictModel):
     """The defaults are those of transformers 4.40, which the published configs rely on."""
 
     vocab_size: PositiveInt = 32064
@@ -59,7 +59,7 @@ DINOV2 = TowerConfig(width=1024, mlp_width=4096, depth=24, class_token=True, reg
 SIGLIP = TowerConfig(width=1152, mlp_width=4304, depth=27, attention_pool=True)
 
 
-class OpenVlaConfig(Frozen):
+class OpenVlaConfig(StrictModel):
     """The defaults are the published 7 B model."""
 
     towers: tuple[TowerConfig, ...] = (DINOV2, SIGLIP)

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from flower_vla_ros.errors import NoActionError
 from flower_vla_ros.models.openvla.decoding import Decoder
-from flower_vla_ros.models.openvla.policy_spec import Catalogue, Entry
+from flower_vla_ros.models.openvla.policy_spec import Catalogue, PolicyVariant
 from flower_vla_ros.models.openvla.preprocessing import evaluation_steps
 from flower_vla_ros.models.openvla.text import ActionTokens, Ids, fill_prompt, prompt_ids
 from flower_vla_ros.policy import (
@@ -26,7 +26,7 @@ from flower_vla_ros.policy import (
 
 
 class OpenVlaPolicy(Policy):
-    def __init__(self, decoder: Decoder, tokenizer: Tokenizer, catalogue: Catalogue, entry: Entry) -> None:
+    def __init__(self, decoder: Decoder, tokenizer: Tokenizer, catalogue: Catalogue, entry: PolicyVariant) -> None:
         self.decoder, self.tokenizer, self.entry, self._catalogue = decoder, tokenizer, entry, catalogue
         self.action_tokens = ActionTokens(decoder.network.config.action_ids)
         self.draft: Ids | None = None

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ConfigDict, Field, PositiveFloat, field_validator
 
-from flower_vla_ros.common.config_files import Frozen, validate
+from flower_vla_ros.common.config_files import StrictModel, validate
 from flower_vla_ros.common.limits import ACTION_SPACES
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.action_conventions import EEF_NAMES
@@ -18,7 +18,7 @@ from flower_vla_ros.models.statistics import Percentiles, Statistics, read_stati
 from flower_vla_ros.policy import Dimension, PolicySpec
 
 
-class Options(Frozen):
+class Options(StrictModel):
     """The keyword options of `load_policy` for OpenVLA. None leaves a setting as the checkpoint has it."""
 
     stats: str | None = None
@@ -36,7 +36,7 @@ class Options(Frozen):
         return str(value) if isinstance(value, Path) else value
 
 
-class DataSet(Frozen):
+class DataSet(StrictModel):
     """One entry of the statistics. The authors write only `action`; users add the rest."""
 
     model_config = ConfigDict(extra="ignore")
@@ -50,7 +50,7 @@ class DataSet(Frozen):
 
 
 @dataclass(frozen=True)
-class Entry:
+class PolicyVariant:
     spec: PolicySpec
     statistics: Statistics
     prompt: str
@@ -69,7 +69,7 @@ class Catalogue:
     preset: presets.Preset | None
     options: Options
 
-    def chosen(self) -> Entry:
+    def chosen(self) -> PolicyVariant:
         """The one that the options ask for. Only they may name a file."""
         stats = self.options.stats or (self.preset and self.preset.stats)
         if not stats:
@@ -80,7 +80,7 @@ class Catalogue:
             return self._entry(*found)
         return self.named(stats)
 
-    def named(self, name: str) -> Entry:
+    def named(self, name: str) -> PolicyVariant:
         if (key := self._key(name)) is None:
             raise FlowerError(f"{self.path.name} has no action statistics named {name!r:.200}. {self._choices()}")
         return self._entry(key, self.data_sets[key], f"{self.path.name}, {key}")
@@ -91,7 +91,7 @@ class Catalogue:
     def _choices(self) -> str:
         return f"Choose with stats= those that it was trained on: one of {list(self.data_sets)}, or a JSON file."
 
-    def _entry(self, key: str, stored: Any, source: object) -> Entry:
+    def _entry(self, key: str, stored: Any, source: object) -> PolicyVariant:
         options, preset, data = self.options, self.preset, validate(DataSet, stored, source)
         of_preset = preset and (preset.image_steps or presets.BASE_MODEL_STEPS.get(key))
         steps = next((one for one in (options.image_steps, data.image_steps, of_preset) if one is not None), None)
@@ -119,7 +119,7 @@ class Catalogue:
             "play_steps": 1,
         }
         prompt = options.prompt or data.prompt or (preset.prompt if preset else self.prompt)
-        return Entry(validate(PolicySpec, spec, source), data.action, prompt_template(prompt), steps or ())
+        return PolicyVariant(validate(PolicySpec, spec, source), data.action, prompt_template(prompt), steps or ())
 
 
 def _unknown_actions(count: int) -> tuple[Dimension, ...]:

@@ -12,7 +12,7 @@ from PIL import ImageOps
 from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
-from flower_vla_ros.common.config_files import Frozen
+from flower_vla_ros.common.config_files import StrictModel
 from flower_vla_ros.common.limits import MAX_IMAGE_SIDE
 from flower_vla_ros.common.resize import stretch
 from flower_vla_ros.errors import FlowerError
@@ -55,7 +55,7 @@ def evaluation_steps(frame: Image, steps: Collection[Step], size: int) -> Image:
     return centre_crop(frame, size) if "crop" in steps else frame
 
 
-class _Lenient(Frozen):
+class _Lenient(StrictModel):
     model_config = ConfigDict(extra="ignore")
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.models.io.weights import Shape, Stored, Weights, check_tensors, shapes_of, skeleton
+from flower_vla_ros.models.io.weights import LazyTensor, Shape, Weights, check_tensors, shapes_of, skeleton
 from flower_vla_ros.models.openvla.config import OpenVlaConfig, TowerConfig
 from flower_vla_ros.models.openvla.network import OpenVlaNetwork
 from flower_vla_ros.models.openvla.towers import TowerBlock, layer_norm, mlp
@@ -60,7 +60,7 @@ def published_shapes(network: OpenVlaNetwork) -> dict[str, Shape]:
     return shapes
 
 
-def _stacked(parts: list[Stored]) -> Tensor:
+def _stacked(parts: list[LazyTensor]) -> Tensor:
     return torch.cat([part.read() for part in parts]) if len(parts) > 1 else parts[0].read()
 
 
@@ -68,7 +68,7 @@ def network_weights(published: Weights, network: OpenVlaNetwork, source: object)
     """Every published tensor must be accounted for, but those without effect are never read."""
     check_tensors(published, published_shapes(network), source)
     return {
-        name: Stored(shape, partial(_stacked, [published[part] for part in _parts(name, shape, network.config)]))
+        name: LazyTensor(shape, partial(_stacked, [published[part] for part in _parts(name, shape, network.config)]))
         for name, shape in shapes_of(network).items()
     }
 

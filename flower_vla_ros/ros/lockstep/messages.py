@@ -5,14 +5,14 @@ from typing import Any, TypeVar
 from pydantic import Field, ValidationError
 from std_msgs.msg import String
 
-from flower_vla_ros.common.config_files import Frozen
+from flower_vla_ros.common.config_files import StrictModel
 from flower_vla_ros.common.limits import MAX_INSTRUCTION_CHARACTERS
 from flower_vla_ros.errors import FlowerError
 
 STEP_TOPIC, DONE_TOPIC = "lockstep/step", "lockstep/done"
 
 
-class Step(Frozen):
+class LockstepRequest(StrictModel):
     """The simulator has published `/clock` and every sensor at this time, and stands still."""
 
     time_ns: int = Field(gt=0)
@@ -20,7 +20,7 @@ class Step(Frozen):
     instruction: str = Field("", max_length=MAX_INSTRUCTION_CHARACTERS)
 
 
-class Done(Frozen):
+class LockstepReply(StrictModel):
     """The node has published this command, which may be empty, for the step of this time."""
 
     time_ns: int
@@ -28,10 +28,10 @@ class Done(Frozen):
     command: dict[str, float]
 
 
-Message = TypeVar("Message", bound=Frozen)
+Message = TypeVar("Message", bound=StrictModel)
 
 
-def encode(message: Step | Done) -> Any:
+def encode(message: LockstepRequest | LockstepReply) -> Any:
     return String(data=message.model_dump_json())
 
 
@@ -42,6 +42,6 @@ def decode(kind: type[Message], text: Any) -> Message:
         fault = error.errors()[0]
         cause = " ".join([*map(str, fault["loc"]), fault["msg"]])
         raise FlowerError(
-            f"Ignored {text.data!r:.100} on {STEP_TOPIC if kind is Step else DONE_TOPIC}: "
+            f"Ignored {text.data!r:.100} on {STEP_TOPIC if kind is LockstepRequest else DONE_TOPIC}: "
             f"{cause}. Send JSON with the keys {list(kind.model_fields)}."
         ) from None

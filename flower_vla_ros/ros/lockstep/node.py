@@ -18,7 +18,7 @@ from flower_vla_ros.policy import Policy
 from flower_vla_ros.robots.command_topics import stamp_ns
 from flower_vla_ros.robots.profile import Profile
 from flower_vla_ros.ros.inputs import InputTopics, now
-from flower_vla_ros.ros.lockstep.messages import DONE_TOPIC, STEP_TOPIC, Done, Step, decode, encode
+from flower_vla_ros.ros.lockstep.messages import DONE_TOPIC, STEP_TOPIC, LockstepReply, LockstepRequest, decode, encode
 from flower_vla_ros.ros.node import PolicyNode
 from flower_vla_ros.ros.subscriptions import MatchedSubscription
 from flower_vla_ros.ros.worker import Answer
@@ -53,12 +53,12 @@ class LockstepNode(PolicyNode):
     _inputs: _HeldInputs
 
     def __init__(self, parameters: Parameters, profile: Profile, load: Callable[[], Policy | None]) -> None:
-        self._announced: Step | None = None
-        self._read: Step | None = None
-        self._done: Done | None = None
+        self._announced: LockstepRequest | None = None
+        self._read: LockstepRequest | None = None
+        self._done: LockstepReply | None = None
         self._asked = self.predicting = self._running = False
         self._answer: Answer | None = None
-        self._stalled_at: Step | None = None
+        self._stalled_at: LockstepRequest | None = None
         self.error: BaseException | None = None
         """What the last prediction raised."""
         self._delay_ns, self._own_instruction = round(parameters.delay_ms * 1e6), bool(parameters.instruction)
@@ -77,7 +77,7 @@ class LockstepNode(PolicyNode):
         super().close()
 
     def _on_step(self, text: Any) -> None:
-        self._announced = decode(Step, text)
+        self._announced = decode(LockstepRequest, text)
         if self._announced != self._read:
             return
         # The simulator repeats a step until it has the answer.
@@ -128,7 +128,7 @@ class LockstepNode(PolicyNode):
             self._watch_graph()
         self._try_autostart()
 
-    def _work_on(self, step: Step) -> None:
+    def _work_on(self, step: LockstepRequest) -> None:
         """A stop is answered with its hold. From then until a start, the simulation waits."""
         controller = self.controller
         waiting = controller.authority == "stopped" and not self._running
@@ -145,7 +145,9 @@ class LockstepNode(PolicyNode):
             self._deliver()
         command = controller.tick(now(self.node)) or {}
         self._running = controller.authority != "stopped"
-        self._done = Done(time_ns=step.time_ns, period_ns=round(controller.profile.period_s * 1e9), command=command)
+        self._done = LockstepReply(
+            time_ns=step.time_ns, period_ns=round(controller.profile.period_s * 1e9), command=command
+        )
         self._diagnostics.count_tick(step.time_ns if command else None)
         self._reply()
 

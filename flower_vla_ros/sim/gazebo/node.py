@@ -17,7 +17,7 @@ from flower_vla_ros.robots.command_topics import stamp_ns
 from flower_vla_ros.sim.gazebo.description import servo_joints, servo_targets
 from flower_vla_ros.sim.gazebo.world import GazeboWorld
 from flower_vla_ros.sim.mujoco.world import STEP_NS
-from flower_vla_ros.sim.ros.node import Settings, SimNode
+from flower_vla_ros.sim.ros.node import SimNode, SimSettings
 from flower_vla_ros.sim.tasks import CUBE_COLOURS, Layout
 
 _SERVO_STEPS = 2
@@ -32,7 +32,7 @@ class GazeboSim(SimNode):
 
     def __init__(
         self,
-        settings: Settings,
+        settings: SimSettings,
         on_finished: Callable[[], None],
         world: GazeboWorld,
         place_cubes: Callable[[Layout], "subprocess.Popen[bytes]"],

@@ -21,7 +21,7 @@ from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.sim.gazebo.description import WORLD, write_world
 from flower_vla_ros.sim.gazebo.node import GazeboSim
 from flower_vla_ros.sim.gazebo.world import GazeboWorld
-from flower_vla_ros.sim.ros.node import Settings
+from flower_vla_ros.sim.ros.node import SimSettings
 from flower_vla_ros.sim.tasks import CAMERA_ASPECT, CUBE_RESTING_M, Layout, draw_layout, episode_random, find_task
 
 BRIDGE_CONFIG = CONFIG / "gazebo_bridge.yaml"
@@ -40,7 +40,9 @@ def find_programs() -> tuple[str, Path]:
 
 
 @contextmanager
-def running_gazebo(settings: Settings, done: threading.Event, ros_arguments: Sequence[str] = ()) -> Iterator[GazeboSim]:
+def running_gazebo(
+    settings: SimSettings, done: threading.Event, ros_arguments: Sequence[str] = ()
+) -> Iterator[GazeboSim]:
     """The node, with Gazebo and the bridge beside it. If either ends, it sets `done`."""
     task, size = find_task(settings.task), (settings.width, settings.height)
     if not task.robot.mobile:

@@ -10,9 +10,9 @@ from std_msgs.msg import String
 from flower_vla_ros.control.sensor_buffer import Frame
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.robots.command_topics import Stream
-from flower_vla_ros.ros.lockstep.messages import DONE_TOPIC, STEP_TOPIC, Done, Step, decode, encode
+from flower_vla_ros.ros.lockstep.messages import DONE_TOPIC, STEP_TOPIC, LockstepReply, LockstepRequest, decode, encode
 from flower_vla_ros.sim.mujoco.world import STEP_NS
-from flower_vla_ros.sim.ros.node import Settings, SimNode
+from flower_vla_ros.sim.ros.node import SimNode, SimSettings
 
 _REPEAT_S = 0.25
 _PATIENCE_S = 10
@@ -21,9 +21,9 @@ _PATIENCE_S = 10
 class LockstepSim(SimNode):
     """Runs by its timer. With that cancelled, the caller runs it with `offer`, `obey` and the world's `step`."""
 
-    def __init__(self, settings: Settings, *arguments: Any, **options: Any) -> None:
-        self._step: Step | None = None
-        self._done: Done | None = None
+    def __init__(self, settings: SimSettings, *arguments: Any, **options: Any) -> None:
+        self._step: LockstepRequest | None = None
+        self._done: LockstepReply | None = None
         self._heard: dict[str, tuple[Stream, Any]] = {}
         self._resets = self._owed_steps = 0
         super().__init__(settings.model_copy(update={"clock": True}), *arguments, **options)
@@ -32,7 +32,9 @@ class LockstepSim(SimNode):
 
     def offer(self, frames: Mapping[str, Frame]) -> None:
         """Publishes the present moment, with these cameras."""
-        self._step = Step(time_ns=self._now_ns(), episode=self._resets, instruction=self.world.layout.instruction)
+        self._step = LockstepRequest(
+            time_ns=self._now_ns(), episode=self._resets, instruction=self.world.layout.instruction
+        )
         self._frames = {role: cache(frame) for role, frame in frames.items()}
         self._done, self._offered_s = None, time.monotonic()
         self._send()
@@ -49,7 +51,7 @@ class LockstepSim(SimNode):
             self._send()
         return False
 
-    def _messages_of(self, done: Done) -> list[tuple[Stream, Any]] | None:
+    def _messages_of(self, done: LockstepReply) -> list[tuple[Stream, Any]] | None:
         """Not every command type has a stamp, so a message belongs to the step if it carries the step's values."""
         found, channels = [], set[str]()
         for stream, message in self._heard.values():
@@ -71,7 +73,7 @@ class LockstepSim(SimNode):
 
     def _on_done(self, text: Any) -> None:
         try:
-            done = decode(Done, text)
+            done = decode(LockstepReply, text)
         except FlowerError as error:
             self.get_logger().error(str(error), throttle_duration_sec=1)
             return

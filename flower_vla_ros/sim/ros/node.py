@@ -19,7 +19,7 @@ from std_msgs.msg import Bool, Float64MultiArray, Header, String
 from std_srvs.srv import Trigger
 from trajectory_msgs.msg import JointTrajectory
 
-from flower_vla_ros.common.config_files import Frozen
+from flower_vla_ros.common.config_files import StrictModel
 from flower_vla_ros.control.sensor_buffer import Frame
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import checked_array
@@ -40,7 +40,7 @@ _QUIET_NS = 200_000_000
 _MAX_INTEGER = 2**63 - 1
 
 
-class Settings(Frozen):
+class SimSettings(StrictModel):
     task: str = "bimanual-pick"
     seed: int = Field(0, ge=0, le=_MAX_INTEGER)
     width: int = Field(320, gt=0, le=MAX_SIDE)
@@ -52,7 +52,7 @@ class Settings(Frozen):
     real_time_factor: float = Field(1, ge=0.01, le=100)
 
     @model_validator(mode="after")
-    def _keeps_wall_time(self) -> "Settings":
+    def _keeps_wall_time(self) -> "SimSettings":
         if self.real_time_factor != 1 and not (self.clock or self.lockstep):
             raise ValueError("a real-time factor needs simulation time. Add --clock, and use_sim_time:=true elsewhere.")
         return self
@@ -61,7 +61,7 @@ class Settings(Frozen):
 class SimNode(Node):
     def __init__(
         self,
-        settings: Settings,
+        settings: SimSettings,
         on_finished: Callable[[], None] = lambda: None,
         world: World | None = None,
         **options: Any,

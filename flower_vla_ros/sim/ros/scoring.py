@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from flower_vla_ros.sim.mujoco.world import World
 from flower_vla_ros.sim.tasks import CAMERA_FOV_RAD, draw_layout, episode_random
-from flower_vla_ros.sim.video import FILM_RATE_HZ, OVERVIEW_SIZE, Moment
+from flower_vla_ros.sim.video import FILM_RATE_HZ, OVERVIEW_SIZE, VideoFrame
 
 _LINGER_NS = 10**9
 """After a success, for whoever is watching."""
@@ -25,7 +25,7 @@ class Episodes:
     def __init__(self, world: World, *, timed: bool) -> None:
         self._world, self._timed = world, timed
         self.scores: list[Score] = []
-        self.film: list[Moment] = []
+        self.film: list[VideoFrame] = []
         """The first minute in which the robot was commanded. Nothing is drawn until it is asked for."""
         self.begin(0, 0)
 
@@ -60,4 +60,4 @@ class Episodes:
         world, (width, height) = self._world, OVERVIEW_SIZE
         if self._started_ns is not None and len(self.film) < _MAX_FILM_S * FILM_RATE_HZ:
             cameras = [world.photograph(role, width // 2, height // 2) for role in CAMERA_FOV_RAD]
-            self.film.append(Moment(world.photograph("overview", width, height), cameras, world.layout.instruction))
+            self.film.append(VideoFrame(world.photograph("overview", width, height), cameras, world.layout.instruction))

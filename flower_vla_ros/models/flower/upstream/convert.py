@@ -25,7 +25,7 @@ from flower_vla_ros.models.flower.upstream.hydra_config import (
 from flower_vla_ros.models.flower.upstream.presets import PRESETS, Preset, find_preset
 from flower_vla_ros.models.flower.upstream.weight_files import Container
 from flower_vla_ros.models.io.hub import Source, download, locate
-from flower_vla_ros.models.io.weights import Stored, Weights
+from flower_vla_ros.models.io.weights import LazyTensor, Weights
 
 TOKENIZER_REPO = "facebook/bart-large-cnn"
 """Florence-2's vocabulary and merges, in a file that needs none of Florence-2's own code."""
@@ -141,13 +141,13 @@ def open_published(source: Source, options: Options) -> Published:
     return Published(checkpoint, arguments, preset, size, run is not None)
 
 
-def _from_native(tensors: dict[str, Stored]) -> dict[str, Stored]:
+def _from_native(tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
     """The transformers layout of Florence-2 to Microsoft's."""
     theirs = {
         weight_files.renamed(name, _NATIVE_NAMES + tensor_names.VLM_NAMES): value for name, value in tensors.items()
     }
     if projection := theirs.get("vlm.image_projection"):
-        theirs["vlm.image_projection"] = Stored(projection.shape[::-1], lambda: projection.read().T)
+        theirs["vlm.image_projection"] = LazyTensor(projection.shape[::-1], lambda: projection.read().T)
     return theirs
 
 

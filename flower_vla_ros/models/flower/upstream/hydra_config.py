@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ConfigDict, PositiveInt
 
-from flower_vla_ros.common.config_files import Frozen, read_yaml, validate
+from flower_vla_ros.common.config_files import StrictModel, read_yaml, validate
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.flower.config import Variant
 
@@ -21,7 +21,7 @@ _CALVIN_TRANSFORMS = ("datamodule", "transforms", "val", "rgb_static")
 Key = tuple[str, ...]
 
 
-class Arguments(Frozen):
+class Arguments(StrictModel):
     """The arguments of the authors' constructor that affect inference. None is one that the config leaves out."""
 
     model_config = ConfigDict(extra="ignore")
@@ -63,7 +63,7 @@ class RunConfig:
     image_size: int | None = None
 
 
-class _Size(Frozen):
+class _Size(StrictModel):
     size: PositiveInt | tuple[PositiveInt] | tuple[PositiveInt, PositiveInt]
 
 

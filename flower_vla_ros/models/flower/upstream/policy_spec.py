@@ -5,10 +5,10 @@ from typing import Any
 
 from pydantic import AliasChoices, ConfigDict, Field
 
-from flower_vla_ros.common.config_files import Frozen, read_json, validate
+from flower_vla_ros.common.config_files import StrictModel, read_json, validate
 from flower_vla_ros.common.limits import ACTION_SPACES
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.models.flower.checkpoint import Entry, check_space
+from flower_vla_ros.models.flower.checkpoint import PolicyVariant, check_space
 from flower_vla_ros.models.flower.options import Options
 from flower_vla_ros.models.flower.upstream import presets
 from flower_vla_ros.models.flower.upstream.convert import Published
@@ -20,7 +20,7 @@ PERCENTILES = Path(__file__).with_name("percentiles.json")
 _SPACE_OF_WIDTH = {width: name for name, width in ACTION_SPACES.items()}
 
 
-class Training(Frozen):
+class Training(StrictModel):
     """What is known of the data that a checkpoint was trained on. A statistics file has these keys."""
 
     model_config = ConfigDict(extra="ignore")
@@ -127,7 +127,7 @@ def _state(model: Published, space: str, training: Training, options: Options) -
     return {"state": (*alike, *others), "state_range": bounds}
 
 
-def published_entry(model: Published, options: Options) -> Entry:
+def published_entry(model: Published, options: Options) -> PolicyVariant:
     describe = _pret_training if model.checkpoint.config.variant == "pret" else _calvin_training
     training = describe(model, options)
     settled = _settled(training, options)
@@ -150,4 +150,4 @@ def published_entry(model: Published, options: Options) -> Entry:
     # The state is normalised in every column, grippers included.
     state_statistics = training.state.model_dump(exclude={"normalized"}) if state and training.state else None
     fields = {"spec": spec | state, "action_statistics": statistics, "state_statistics": state_statistics}
-    return validate(Entry, {**fields, **settled, "masks_unused_columns": False}, "load_policy")
+    return validate(PolicyVariant, {**fields, **settled, "masks_unused_columns": False}, "load_policy")

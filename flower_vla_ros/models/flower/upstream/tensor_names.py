@@ -14,7 +14,7 @@ from flower_vla_ros.models.flower.config import FlowerConfig
 from flower_vla_ros.models.flower.network import FlowerNetwork
 from flower_vla_ros.models.flower.upstream.weight_files import ENCODER, TOKEN_TABLE, Container, renamed
 from flower_vla_ros.models.flower.vlm import POSITION_OFFSET
-from flower_vla_ros.models.io.weights import Shape, Stored, Weights, check_tensors, shapes_of, skeleton
+from flower_vla_ros.models.io.weights import LazyTensor, Shape, Weights, check_tensors, shapes_of, skeleton
 
 FLOW_TOKEN = 51289
 ENCODER_HEAD_WIDTH = 64
@@ -111,7 +111,7 @@ def network_weights(container: Container, config: FlowerConfig, prefix: str = ""
         parts = [container.tensors[name].read() for name in origin.names]
         return origin.convert(parts[0] if len(parts) == 1 else torch.cat(parts))
 
-    return {name: Stored(shape, partial(read, origin)) for name, (shape, origin) in origins.items()}
+    return {name: LazyTensor(shape, partial(read, origin)) for name, (shape, origin) in origins.items()}
 
 
 def _size(container: Container, name: str, axis: int = 0) -> int:

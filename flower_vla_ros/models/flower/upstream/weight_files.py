@@ -8,7 +8,7 @@ from typing import Any
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.io.hub import Source
 from flower_vla_ros.models.io.safe_unpickle import Inert, read_pickle
-from flower_vla_ros.models.io.weights import Stored, open_safetensors
+from flower_vla_ros.models.io.weights import LazyTensor, open_safetensors
 
 ENCODER = "vlm.language_model.model.encoder."
 TOKEN_TABLE = "vlm.language_model.model.shared.weight"
@@ -32,7 +32,7 @@ _PLAIN_NAMES = (
 @dataclass(frozen=True)
 class Container:
     path: Path
-    tensors: dict[str, Stored]
+    tensors: dict[str, LazyTensor]
     """By plain name, without those that never affect the output."""
     from_agent: bool = False
     """Whether the names began with `agent.`, as the pretraining code writes them."""
@@ -74,10 +74,10 @@ def _unwrapped(value: Any) -> Any:
     return value
 
 
-def _read_saved(path: Path, ema: bool) -> tuple[dict[str, Stored], dict[str, Any]]:
+def _read_saved(path: Path, ema: bool) -> tuple[dict[str, LazyTensor], dict[str, Any]]:
     saved = read_pickle(path)
     state = _item(saved, "state_dict") or saved
-    if not isinstance(state, dict) or not state or not all(isinstance(value, Stored) for value in state.values()):
+    if not isinstance(state, dict) or not state or not all(isinstance(value, LazyTensor) for value in state.values()):
         raise FlowerError(f"{path} holds no state dict. Pass the weights of a FLOWER model.")
     averaged = _item(saved, "callbacks", "EMA", "ema_weights")
     if ema and averaged is not None:
@@ -93,13 +93,13 @@ def _read_saved(path: Path, ema: bool) -> tuple[dict[str, Stored], dict[str, Any
     return {str(name): tensor for name, tensor in state.items()}, {key: _unwrapped(value) for key, value in pairs}
 
 
-def read_tensors(path: Path, ema: bool = True) -> tuple[dict[str, Stored], dict[str, Any]]:
+def read_tensors(path: Path, ema: bool = True) -> tuple[dict[str, LazyTensor], dict[str, Any]]:
     """The tensors under the file's own names, and any constructor arguments."""
     return (open_safetensors(path), {}) if path.suffix == ".safetensors" else _read_saved(path, ema)
 
 
-def plain_tensors(stored: dict[str, Stored], path: Path) -> dict[str, Stored]:
-    tensors: dict[str, Stored] = {}
+def plain_tensors(stored: dict[str, LazyTensor], path: Path) -> dict[str, LazyTensor]:
+    tensors: dict[str, LazyTensor] = {}
     for name, tensor in stored.items():
         plain = renamed(name, _PLAIN_NAMES)
         if tensors.setdefault(plain, tensor) is not tensor:
