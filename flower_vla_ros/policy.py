@@ -1,13 +1,13 @@
 """What every policy takes, returns and declares, whether it is FLOWER, OpenVLA or a remote server."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from pydantic import Field, model_validator
+from pydantic import Field, model_serializer, model_validator
 
 from flower_vla_ros.common.config_files import StrictModel
 from flower_vla_ros.common.limits import MAX_IMAGE_SIDE, MAX_INSTRUCTION_CHARACTERS
@@ -51,6 +51,11 @@ class Dimension(StrictModel):
         return self
 
 
+ADDED_SPEC_FIELDS = ("action_width",)
+"""Version 1 of the checkpoint format and of the server's protocol has no such keys in a spec, and its readers refuse
+unknown ones. So a policy fills these in when it loads, and a spec that lacks them is written without them."""
+
+
 class PolicySpec(StrictModel):
     """What a checkpoint needs, and what its numbers mean."""
 
@@ -67,6 +72,13 @@ class PolicySpec(StrictModel):
     noise_shape: tuple[int, int] | None = Field(None, description="Of `noise=`; None if it samples nothing.")
     continues_prefix: bool = False
     robot: str | None = Field(None, description="The profile that named its dimensions, if it was trained with one.")
+    action_width: int | None = Field(
+        None, gt=0, description="Columns of the action space, valid or not. A profile lists a channel for each."
+    )
+
+    @model_serializer(mode="wrap")
+    def _without_unset_additions(self, dump: Callable[["PolicySpec"], dict[str, Any]]) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if value or key not in ADDED_SPEC_FIELDS}
 
     @property
     def action_names(self) -> tuple[str, ...]:

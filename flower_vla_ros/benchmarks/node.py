@@ -32,7 +32,8 @@ from flower_vla_ros.loading import load_policy
 from flower_vla_ros.policy import ActionChunk, Observation, Policy, PolicySpec
 from flower_vla_ros.policy import Image as Pixels
 from flower_vla_ros.robots.action_map import describe_actions, describe_state
-from flower_vla_ros.robots.command_topics import BASE, stamp_ns
+from flower_vla_ros.robots.channels import BASE
+from flower_vla_ros.robots.command_topics import stamp_ns
 from flower_vla_ros.robots.profile import Profile, load_profile
 from flower_vla_ros.ros.runtime import LATCHED, ros_context
 from flower_vla_ros.sim.mujoco.world import STEP_NS, World
@@ -50,7 +51,11 @@ class _Turning(Policy):
     def __init__(self, model: Policy, profile: Profile, durations: Any, *, rtc: bool) -> None:
         self._model, self._durations = model, durations
         space, cameras = "bimanual_nav", tuple(profile.cameras)
-        meanings = {"actions": describe_actions(profile, space), "state": describe_state(profile, space)}
+        meanings = {
+            "actions": describe_actions(profile, space),
+            "state": describe_state(profile, space),
+            "action_width": None,
+        }
         self._spec = model.spec.model_copy(
             update={"action_space": space, "cameras": cameras, "rate_hz": 30, "continues_prefix": rtc, **meanings}
         )

@@ -8,11 +8,10 @@ from typing import Annotated, Any
 import typer
 
 from flower_vla_ros.common.config_files import validate
-from flower_vla_ros.common.limits import ACTION_SPACES
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.training.settings import Data, Machine, Selection, TrainSettings
 
-_OWN_ROBOT = re.compile(rf"(?P<robot>.+?)(:(?P<space>{'|'.join(ACTION_SPACES)}))?=(?P<path>.+)", re.DOTALL)
+_OWN_ROBOT = re.compile(r"(?P<robot>.+?)(:(?P<space>\w+))?=(?P<path>.+)", re.DOTALL)
 _USUAL, _ALL, _MACHINE = TrainSettings(size="tiny"), Selection(), Machine()
 
 

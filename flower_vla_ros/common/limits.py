@@ -1,6 +1,4 @@
-"""The fixed sizes of observations and actions. It imports nothing, since `flower-vla --help` reads it."""
+"""Upper limits on the size of an observation. This module imports nothing, because `flower-vla --help` reads it."""
 
-ACTION_SPACES = {"joint_single": 8, "eef_delta": 7, "bimanual_nav": 16}
-"""Width of each action space, in FLOWER's index order."""
 MAX_IMAGE_SIDE = 8192
 MAX_INSTRUCTION_CHARACTERS = 2000

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from flower_vla_ros.policy import Floats
 from flower_vla_ros.robots.action_map import ActionMap
-from flower_vla_ros.robots.command_topics import BASE, POSE, TWIST, VELOCITIES, Values
+from flower_vla_ros.robots.channels import POSE, TWIST, VELOCITIES, Kind, Values
+from flower_vla_ros.robots.pose import Pose
 from flower_vla_ros.robots.profile import Profile
-from flower_vla_ros.robots.urdf import Pose
 
 Times = NDArray[np.int64]
 STILL = 0.005
@@ -101,14 +101,16 @@ class Commands:
         for column, (name, lead) in enumerate(zip(mapping.channels, mapping.lead_steps, strict=True)):
             # Playback sends a leading channel's rows early.
             own = edges - lead * mapping.step_ns if lead else edges
-            track = self.tracks.get(name)
-            if name in TWIST and self._has_poses:
+            track, channel = self.tracks.get(name), mapping.profile.channels[name]
+            if channel.kind is Kind.TWIST and self._has_poses:
                 pose_steps = self._pose_steps(own) if pose_steps is None else pose_steps
                 rows[:, column] = pose_steps[:, TWIST.index(name)]
-            elif name not in VELOCITIES:
+            elif not channel.is_velocity:
                 rows[:, column] = track.before(own[1:], measured[name]) if track else measured[name]
             elif track:
-                rows[:, column] = np.diff(track.integral(own)) * (1e9 / mapping.step_ns if name in BASE else 1)
+                rows[:, column] = np.diff(track.integral(own)) * (
+                    1e9 / mapping.step_ns if channel.kind is Kind.BASE else 1
+                )
         return rows
 
     @property

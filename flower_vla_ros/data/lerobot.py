@@ -23,7 +23,7 @@ from flower_vla_ros.data.episodes import Arrival, Episode, RecordedFrame, Span
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import Floats, Image
 from flower_vla_ros.robots.action_map import ActionMap
-from flower_vla_ros.robots.command_topics import TWIST
+from flower_vla_ros.robots.channels import TWIST
 from flower_vla_ros.robots.image_decoding import decode_image, turned
 from flower_vla_ros.robots.profile import Profile
 from flower_vla_ros.robots.schema import Camera, Column

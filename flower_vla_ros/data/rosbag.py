@@ -18,11 +18,12 @@ from flower_vla_ros.data.rosbag_topics import IMAGE_TYPES, Topics, mask_topic
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import Image
 from flower_vla_ros.robots.action_map import ActionMap
-from flower_vla_ros.robots.command_topics import GOAL_TYPES, Stream, Values, named_positions, read_mirror, stamp_ns
+from flower_vla_ros.robots.channels import Values
+from flower_vla_ros.robots.command_topics import GOAL_TYPES, Stream, named_positions, read_mirror, stamp_ns
 from flower_vla_ros.robots.image_decoding import decode_image
+from flower_vla_ros.robots.pose import Pose
 from flower_vla_ros.robots.profile import Profile
 from flower_vla_ros.robots.schema import JointStates
-from flower_vla_ros.robots.urdf import Pose
 
 _JOINT_STATE, _STRING = "sensor_msgs/msg/JointState", "std_msgs/msg/String"
 _Adder = Callable[[Any, int, SensorBuffer], None]

@@ -12,8 +12,8 @@ from flower_vla_ros.data.episodes import Episode, Recording, Span
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import Floats
 from flower_vla_ros.robots.action_map import ActionMap, as_commands
-from flower_vla_ros.robots.command_topics import Values
-from flower_vla_ros.robots.urdf import Pose
+from flower_vla_ros.robots.channels import Values
+from flower_vla_ros.robots.pose import Pose
 from flower_vla_ros.training.settings import Selection
 
 _LEAD_IN_STEPS = 2

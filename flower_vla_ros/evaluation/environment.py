@@ -7,9 +7,9 @@ from scipy.spatial.transform import Rotation
 
 from flower_vla_ros.control.sensor_buffer import Frame
 from flower_vla_ros.policy import Floats
-from flower_vla_ros.robots.command_topics import Values
+from flower_vla_ros.robots.channels import Values
+from flower_vla_ros.robots.pose import Pose
 from flower_vla_ros.robots.profile import Profile, load_profile
-from flower_vla_ros.robots.urdf import Pose
 from flower_vla_ros.sim.mujoco.world import STEP_NS, World
 from flower_vla_ros.sim.tasks import Task, draw_layout, episode_random
 

@@ -18,7 +18,7 @@ from flower_vla_ros.data.samples import Sample, Sampler, check_excludes
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import Floats, Policy
 from flower_vla_ros.robots.action_map import ActionMap, as_commands, describe_channel
-from flower_vla_ros.robots.command_topics import BASE, TWIST
+from flower_vla_ros.robots.channels import TWIST, Kind
 from flower_vla_ros.robots.profile import Profile
 from flower_vla_ros.robots.robot_model import RobotModel
 from flower_vla_ros.training.settings import Selection
@@ -135,9 +135,8 @@ class Replay:
 
     def _unit(self, name: str) -> str:
         profile = self.mapping.profile
-        if name in profile.grippers:
+        channel = profile.channels[name]
+        if channel.kind is Kind.GRIPPER:
             gripper = profile.grippers[name]
             return f"{gripper.closed:g} closed, {gripper.open:g} open"
-        if name in profile.joints:
-            return profile.joints[name].unit
-        return f"{describe_channel(profile, name, 0).unit}{'' if name in BASE else ' a step'}"
+        return f"{describe_channel(profile, name, 0).unit} a step" if channel.kind is Kind.TWIST else str(channel.unit)

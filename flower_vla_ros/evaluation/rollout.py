@@ -14,7 +14,7 @@ from flower_vla_ros.control.sensor_buffer import Frame
 from flower_vla_ros.control.supervisor import Now, Supervisor
 from flower_vla_ros.evaluation.environment import Environment, Reading
 from flower_vla_ros.policy import ActionChunk, Floats, Policy
-from flower_vla_ros.robots.command_topics import Values
+from flower_vla_ros.robots.channels import Values
 from flower_vla_ros.sim.mujoco.world import CLOCK_START_NS
 from flower_vla_ros.sim.video import FILM_RATE_HZ, OVERVIEW_SIZE, VideoFrame
 

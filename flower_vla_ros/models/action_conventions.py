@@ -7,6 +7,8 @@ from flower_vla_ros.policy import Dimension, RotationForm
 Dimensions = tuple[Dimension, ...]
 EEF_NAMES = ("x", "y", "z", "rx", "ry", "rz")
 ONE_OPEN: dict[str, Any] = {"open": 1, "closed": 0}
+SPACE_BY_LENGTH = {7: "eef_delta", 8: "joint_single", 16: "bimanual_nav"}
+"""The action space that a data set with so many numbers in an action is taken to have, if its statistics name none."""
 
 
 def gripper(column: int, name: str = "gripper", **sense: Any) -> Dimension:

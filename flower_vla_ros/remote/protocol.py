@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, model_validator
 
 from flower_vla_ros.common.config_files import StrictModel, read_bytes
 from flower_vla_ros.common.resize import Filter, stretch
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import (
+    ADDED_SPEC_FIELDS,
     Floats,
     Observation,
     PolicySpec,
@@ -36,6 +37,18 @@ class Metadata(StrictModel):
     resize: Filter | None
     """The filter with which the policy stretches frames; None if it has other steps, and needs them whole."""
     max_message_bytes: int
+
+    def message(self) -> dict[str, Any]:
+        """The spec's newer fields travel beside it, where a client that does not know them ignores them."""
+        fields = self.model_dump(mode="json")
+        return fields | {key: fields["spec"].pop(key) for key in ADDED_SPEC_FIELDS if key in fields["spec"]}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_whole_spec(cls, fields: Any) -> Any:
+        if not (isinstance(fields, dict) and isinstance(fields.get("spec"), dict)):
+            return fields
+        return fields | {"spec": fields["spec"] | {key: fields[key] for key in ADDED_SPEC_FIELDS if key in fields}}
 
 
 @dataclass(frozen=True)

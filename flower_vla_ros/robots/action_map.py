@@ -6,19 +6,20 @@ import numpy as np
 
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import Dimension, Floats, PolicySpec
-from flower_vla_ros.robots.command_topics import BASE, TWIST
+from flower_vla_ros.robots.channels import TWIST, Kind
 from flower_vla_ros.robots.profile import Profile
 
 
 def describe_channel(profile: Profile, name: str, column: int) -> Dimension:
     """A channel as a policy trained through this profile has it: SI units, and a gripper from 0 closed to 1 open."""
-    if name in profile.joints:
+    channel = profile.channels[name]
+    if channel.kind is Kind.JOINT:
         meaning: dict[str, object] = {"quantity": "joint", "unit": profile.joints[name].si_unit}
-    elif name in profile.grippers:
+    elif channel.kind is Kind.GRIPPER:
         meaning = {"quantity": "gripper", "open": 1, "closed": 0}
-    elif name in BASE:
-        meaning = {"quantity": "velocity", "unit": "m/s" if name == BASE[0] else "rad/s"}
-    elif name in TWIST[:3]:
+    elif channel.kind is Kind.BASE:
+        meaning = {"quantity": "velocity", "unit": channel.unit}
+    elif channel.unit == "m/s":
         meaning = {"quantity": "translation", "unit": "m", "frame": "base", "adds_to": "target"}
     else:
         meaning = {"quantity": "rotation", "unit": "rad", "frame": "base", "adds_to": "target"}
@@ -33,11 +34,20 @@ def describe_actions(profile: Profile, space: str) -> tuple[Dimension, ...]:
 
 def describe_state(profile: Profile, space: str) -> tuple[Dimension, ...]:
     """The joints and grippers that the action space drives; all joints if it drives the end effector."""
-    channels = profile.action_channels(space)
-    names = [name for name in channels if name and (name in profile.joints or name in profile.grippers)]
-    if set(TWIST).intersection(channels):
+    channels = [profile.channels[name] for name in profile.action_channels(space) if name]
+    names = [channel.name for channel in channels if channel.kind in (Kind.JOINT, Kind.GRIPPER)]
+    if any(channel.is_cartesian for channel in channels):
         names = [*profile.joints, *names]
     return tuple(describe_channel(profile, name, column) for column, name in enumerate(names))
+
+
+def check_action_width(profile: Profile, space: str, width: int) -> None:
+    """Refuses a profile that does not list one channel, or null, for each of a model's `width` action columns."""
+    if (found := len(profile.action_channels(space))) != width:
+        raise FlowerError(
+            f"actions.{space} of profile {profile.name} has {found} entries, not {width} as the model has. "
+            "List one channel for each of its dimensions, and write null for a dimension that drives nothing."
+        )
 
 
 class ActionMap:
@@ -56,6 +66,8 @@ class ActionMap:
                 "statistics file that has rate_hz."
             )
         self.step_ns = round(1e9 / spec.rate_hz)
+        if spec.action_width is not None:
+            check_action_width(profile, spec.action_space, spec.action_width)
 
         targets = [(index, self._channel(dimension)) for index, dimension in enumerate(spec.actions)]
         self._indices = [index for index, name in targets if name]
@@ -92,8 +104,9 @@ class ActionMap:
         channels = self.profile.action_channels(self.spec.action_space)
         if dimension.column >= len(channels):
             raise FlowerError(
-                f"The checkpoint's {dimension.name} is column {dimension.column}, beyond the {len(channels)} of "
-                f"{self.spec.action_space}. Use statistics that fit this action space."
+                f"The checkpoint's {dimension.name} is column {dimension.column}, beyond the {len(channels)} entries "
+                f"of actions.{self.spec.action_space} in profile {self.profile.name}. Add the missing entries, or use "
+                "statistics that fit this action space."
             )
         name = channels[dimension.column]
         if self.spec.robot and name not in (None, dimension.name):
@@ -106,7 +119,7 @@ class ActionMap:
 
     def _state_channel(self, dimension: Dimension) -> str:
         name = dimension.name if self.spec.robot else self._channel(dimension)
-        if name is None or not (name in self.profile.joints or name in self.profile.grippers):
+        if name is None or name not in self.profile.names_of(Kind.JOINT, Kind.GRIPPER):
             raise FlowerError(
                 f"The checkpoint's state needs {dimension.name}, for which profile {self.profile.name} has no joint "
                 "or gripper. Add it, or fine-tune the checkpoint for this robot."

@@ -1,8 +1,4 @@
-"""Command topics, and the channels that their messages carry.
-
-A channel is one named number in the robot's own units: a joint or a gripper by its name in the profile, or one of
-the names below. Commands, teleop input and recorded actions are all mappings from channel to value.
-"""
+"""The topics that carry commands, and which channel each field of their messages holds."""
 
 from functools import cached_property, reduce
 from typing import Any, Literal
@@ -11,15 +7,7 @@ from pydantic import Field, model_validator
 
 from flower_vla_ros.common.config_files import StrictModel
 from flower_vla_ros.errors import FlowerError
-
-Values = dict[str, float]
-
-BASE = ("base.forward", "base.yaw")
-"""m/s and rad/s."""
-TWIST = ("eef.x", "eef.y", "eef.z", "eef.rx", "eef.ry", "eef.rz")
-"""In the end effector's base frame: m/s and rad/s in a command, and one step's motion in an action."""
-POSE = ("pose.x", "pose.y", "pose.z", "pose.qx", "pose.qy", "pose.qz", "pose.qw")
-VELOCITIES = frozenset(BASE + TWIST)
+from flower_vla_ros.robots.channels import BASE, POSE, TWIST, VELOCITIES, Values
 
 GOAL_TYPES = ("GripperCommand", "ParallelGripperCommand")
 STANDARD_TYPES = {

@@ -10,13 +10,19 @@ from pydantic import Field, model_validator
 
 from flower_vla_ros.common.config_files import StrictModel, read_yaml, validate
 from flower_vla_ros.common.environment import CONFIG
-from flower_vla_ros.common.limits import ACTION_SPACES
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.robots.command_topics import BASE, GOAL_TYPES, POSE, TOPIC_PATTERN, TWIST, GripperRange, Output
+from flower_vla_ros.robots.channels import (
+    BASE,
+    BASE_CHANNELS,
+    CARTESIAN,
+    END_EFFECTOR_CHANNELS,
+    Channel,
+    Kind,
+)
+from flower_vla_ros.robots.command_topics import GOAL_TYPES, TOPIC_PATTERN, GripperRange, Output
 from flower_vla_ros.robots.schema import Base, Camera, DataSet, EndEffector, Gripper, Joint, JointStates, Safety, Teleop
 
 FORMAT_VERSION = 1
-CARTESIAN = frozenset(TWIST + POSE)
 
 
 class Profile(StrictModel):
@@ -43,6 +49,21 @@ class Profile(StrictModel):
         return 1 / self.command_rate_hz
 
     @cached_property
+    def channels(self) -> dict[str, Channel]:
+        """Every channel that this robot has, by name."""
+        channels = [Channel(name, Kind.JOINT, joint.unit, name) for name, joint in self.joints.items()]
+        for name, gripper in self.grippers.items():
+            channels.append(Channel(name, Kind.GRIPPER, None, name))
+            channels += [Channel(mimic, Kind.MIMIC, None, name) for mimic in gripper.mimics]
+        channels += BASE_CHANNELS if self.base else ()
+        channels += END_EFFECTOR_CHANNELS if self.end_effector else ()
+        return {channel.name: channel for channel in channels}
+
+    def names_of(self, *kinds: Kind) -> list[str]:
+        """The names of this robot's channels of these kinds."""
+        return [name for name, channel in self.channels.items() if channel.kind in kinds]
+
+    @cached_property
     def strokes(self) -> dict[str, GripperRange]:
         """Where the joint states show each gripper."""
         return {
@@ -59,8 +80,10 @@ class Profile(StrictModel):
         return frozenset(name for stream in self.teleop.inputs for name in (*stream.channels, *stream.grippers))
 
     def outputs_for(self, channels: Collection[str]) -> tuple[Output, ...]:
-        """The outputs that move any of `channels`. Twists and poses convert to each other."""
-        wanted = CARTESIAN.union(channels) if CARTESIAN.intersection(channels) else frozenset(channels)
+        """The outputs that move any of `channels`. An end effector's twist and pose convert to each other."""
+        cartesian = [channel for channel in self.channels.values() if channel.is_cartesian]
+        end_effectors = {channel.group for channel in cartesian if channel.name in channels}
+        wanted = {*channels, *(channel.name for channel in cartesian if channel.group in end_effectors)}
         return tuple(output for output in self.outputs if wanted.intersection(output.channels))
 
     def action_channels(self, space: str) -> tuple[str | None, ...]:
@@ -77,25 +100,20 @@ class Profile(StrictModel):
             raise ValueError(f"version is {self.version}, but this release reads {FORMAT_VERSION}. Upgrade it.")
         mimics = [name for gripper in self.grippers.values() for name in gripper.mimics]
         _once("joints and grippers", [*self.joints, *self.grippers, *mimics, *BASE, *CARTESIAN])
-        known = [*self.joints, *self.grippers, *(BASE if self.base else ()), *(TWIST if self.end_effector else ())]
-        wire = [*known, *mimics, *(POSE if self.end_effector else ())]
+        known, wire = self.names_of(Kind.JOINT, Kind.GRIPPER, Kind.BASE, Kind.TWIST), list(self.channels)
         sent = [name for output in self.outputs for name in output.channels]
         _among("outputs", sent, wire)
         _once("outputs", sent)
         _once("the outputs' topics", [output.topic for output in self.outputs])
         _among("teleop.inputs", self.teleop_channels, wire)
         _among("teleop.inputs.grippers", [n for s in self.teleop.inputs for n in s.grippers], list(self.grippers))
-        if set(TWIST) & set(sent) and set(POSE) & set(sent):
+        if {Kind.TWIST, Kind.POSE} <= {self.channels[name].kind for name in sent}:
             raise ValueError("outputs command the end effector by both twist and pose. Keep one of them.")
         for output in self.outputs:
             self._check_output(output)
         for space, channels in self.actions.items():
-            _among("actions", [space], list(ACTION_SPACES))
-            if len(channels) != ACTION_SPACES[space]:
-                raise ValueError(
-                    f"actions.{space} has {len(channels)} entries, not {ACTION_SPACES[space]}. "
-                    "Write null for a dimension that drives nothing."
-                )
+            if not channels:
+                raise ValueError(f"actions.{space} is empty. List the channel of each dimension, or remove it.")
             mapped = [name for name in channels if name is not None]
             _among(f"actions.{space}", mapped, known)
             _once(f"actions.{space}", mapped)
@@ -124,7 +142,7 @@ class Profile(StrictModel):
             if not self.outputs_for([name]):
                 raise ValueError(f"{key} drives {name}, but no output carries it. Add it to an output.")
         joints = [name for output in self.outputs_for(channels) for name in output.channels if name in self.joints]
-        if joints and CARTESIAN.intersection(channels):
+        if joints and any(self.channels[name].is_cartesian for name in channels):
             raise ValueError(
                 f"{key} would command both the end effector and the joint {joints[0]}. "
                 "Drive one of them, and give the gripper an output of its own."

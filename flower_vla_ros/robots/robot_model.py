@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from flower_vla_ros.common.config_files import read_bytes
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.robots.profile import CARTESIAN, Profile
+from flower_vla_ros.robots.channels import CARTESIAN
+from flower_vla_ros.robots.pose import Pose
+from flower_vla_ros.robots.profile import Profile
 from flower_vla_ros.robots.schema import Joint, Rates
-from flower_vla_ros.robots.urdf import Chain, Pose, UrdfJoint, arm_chain, parse_joints
+from flower_vla_ros.robots.urdf import Chain, UrdfJoint, arm_chain, parse_joints
 
 _SAME_POSE = 1e-6
 

@@ -53,7 +53,7 @@ class _Service:
         # On the thread that will predict, since thread pools and GPU library handles belong to one.
         self._batcher.thread.submit(hosted.warm_up, settings.instruction).result()
         metadata = Metadata(spec=self._spec, resize=hosted.resize, max_message_bytes=settings.max_message_bytes)
-        self._greeting = pack(metadata.model_dump(mode="json"))
+        self._greeting = pack(metadata.message())
 
     async def health(self, _: Request) -> Response:
         return PlainTextResponse("OK\n")

@@ -130,7 +130,7 @@ class MixedDataset:
             "input_ids": self._ids[prompts],
             "text_mask": self._mask[prompts],
             "frequency": np.full(count, entry.frequency, np.float32),
-            "valid": np.tile(entry.valid(action_dim), (count, 1)),
+            "valid": np.tile(entry.valid(self._config), (count, 1)),
             "state": entry.model_state(records["state"], self._state_width),
             "actions": entry.model_actions(relative_actions(entry, records), action_dim),
             "valid_steps": (np.arange(entry.spec.chunk_length) < records["steps"][:, None]).astype(np.float32),

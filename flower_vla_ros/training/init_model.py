@@ -8,10 +8,9 @@ from tokenizers import Tokenizer, models
 from torch import Tensor
 
 from flower_vla_ros.common.config_files import read_json
-from flower_vla_ros.common.limits import ACTION_SPACES
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.flower.checkpoint import PolicyVariant
-from flower_vla_ros.models.flower.config import EncoderConfig, FlowerConfig, TowerConfig, small_config
+from flower_vla_ros.models.flower.config import PUBLISHED_HEADS, EncoderConfig, FlowerConfig, TowerConfig, small_config
 from flower_vla_ros.models.flower.load import open_own
 from flower_vla_ros.models.flower.network import FlowerNetwork
 from flower_vla_ros.models.flower.options import Options
@@ -33,6 +32,11 @@ class InitialModel:
     image_size: int
     weights: Weights = field(default_factory=dict)
     entries: Mapping[str, PolicyVariant] = field(default_factory=dict)
+
+    @property
+    def heads(self) -> dict[str, int]:
+        """The width of each action space that can be trained: the published ones, and any others that it has."""
+        return PUBLISHED_HEADS | self.config.action_heads
 
     @property
     def knows_words_only(self) -> bool:
@@ -97,7 +101,7 @@ def open_start(settings: TrainSettings) -> InitialModel:
 def widened(start: InitialModel, specs: Collection[PolicySpec], settings: TrainSettings) -> FlowerConfig:
     config = start.config
     trained = {spec.action_space for spec in specs}
-    kept = config.action_spaces if any(name.startswith("flow.") for name in start.weights) else ()
+    kept = config.action_heads if any(name.startswith("flow.") for name in start.weights) else ()
     state_widths = dict(config.state_widths)
     for spec in specs:
         if spec.state:
@@ -106,8 +110,8 @@ def widened(start: InitialModel, specs: Collection[PolicySpec], settings: TrainS
     if settings.token_dropout is not None:
         dropout["token"] = settings.token_dropout
     changes = {
-        "action_spaces": tuple(space for space in ACTION_SPACES if space in trained or space in kept),
-        "action_dim": max(config.action_dim, *(ACTION_SPACES[space] for space in trained)),
+        "action_heads": {space: width for space, width in start.heads.items() if space in trained or space in kept},
+        "action_dim": max(config.action_dim, *(start.heads[space] for space in trained)),
         "state_widths": state_widths,
         "max_chunk_length": max(config.max_chunk_length, *(spec.chunk_length for spec in specs)),
         "dropout": config.dropout.model_copy(update=dropout),

@@ -11,7 +11,7 @@ from flower_vla_ros.models.flower.checkpoint import PolicyVariant
 from flower_vla_ros.models.flower.text import prompt_template
 from flower_vla_ros.models.tokens import PLACEHOLDER
 from flower_vla_ros.policy import PolicySpec
-from flower_vla_ros.robots.action_map import ActionMap, describe_actions, describe_state
+from flower_vla_ros.robots.action_map import ActionMap, check_action_width, describe_actions, describe_state
 from flower_vla_ros.robots.profile import Profile, load_profile
 from flower_vla_ros.training.init_model import InitialModel
 from flower_vla_ros.training.settings import Data, Selection, TrainSettings
@@ -54,6 +54,13 @@ def _entry(
     profile: Profile, space: str, settings: TrainSettings, start: InitialModel, earlier: PolicyVariant | None
 ) -> PolicyVariant:
     """What the settings leave open stays as it was in `earlier`, the same entry of the start."""
+    profile.action_channels(space)  # Refuses a space that the profile lacks.
+    if space not in start.heads:
+        raise FlowerError(
+            f"Profile {profile.name} has the action space {space}, but the model has heads only for "
+            f"{list(start.heads)}. Map one of those under `actions`, and choose it with --action-space."
+        )
+    check_action_width(profile, space, start.heads[space])
     was = earlier.spec if earlier else None
     rate_hz = settings.rate_hz or (was and was.rate_hz) or USUAL_RATE_HZ
     one_second = was.chunk_length if was and was.rate_hz == rate_hz else max(round(rate_hz), 1)
@@ -73,7 +80,7 @@ def _entry(
         play_steps=max(chunk_length // 2, 1),
         robot=profile.name,
     )
-    prompt = prompt_template(profile.name, _SPACE_WORDS[space], arms=2 if space == "bimanual_nav" else 1)
+    prompt = prompt_template(profile.name, _SPACE_WORDS.get(space, space), arms=2 if space == "bimanual_nav" else 1)
     usual_prompt = earlier.prompt if earlier else PLACEHOLDER if start.knows_words_only else prompt
     was_relative = settings.state and bool(earlier and earlier.relative_joints)
     fields = {

@@ -5,7 +5,7 @@ import pytest
 from support.loop import Loop, column
 from support.robots import IdealRobot, ScriptedPolicy, arm, spec_for
 
-from flower_vla_ros.robots.command_topics import TWIST
+from flower_vla_ros.robots.channels import TWIST
 
 ARM = arm()
 

@@ -9,8 +9,8 @@ from support.loop import Loop
 from support.robots import POSE_OUTPUT, ScriptedPolicy, arm, mobile, spec_for
 
 from flower_vla_ros import FlowerError
-from flower_vla_ros.robots.command_topics import POSE, TWIST, VELOCITIES
-from flower_vla_ros.robots.urdf import Pose
+from flower_vla_ros.robots.channels import POSE, TWIST, VELOCITIES
+from flower_vla_ros.robots.pose import Pose
 
 SAFETY = {"blend_s": 0.1, "emergency_stop": "estop"}
 MOUSE = {"inputs": [{"type": "Twist", "topic": "mouse", "drives": "end_effector"}]}

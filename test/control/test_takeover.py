@@ -4,7 +4,7 @@ from support.loop import Loop, column
 from support.robots import JOINTS, POSE_OUTPUT, IdealRobot, ScriptedPolicy, arm, spec_for
 
 from flower_vla_ros import FlowerError
-from flower_vla_ros.robots.command_topics import TWIST
+from flower_vla_ros.robots.channels import TWIST
 
 LEADER = {"type": "JointState", "topic": "leader", "joints": JOINTS}
 MOUSE = {"type": "Twist", "topic": "mouse", "drives": "end_effector"}

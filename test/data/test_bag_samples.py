@@ -10,8 +10,8 @@ from support.training import read_samples
 
 from flower_vla_ros.data.open import find_recordings, recorded_space
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.robots.command_topics import TWIST
-from flower_vla_ros.robots.urdf import Pose
+from flower_vla_ros.robots.channels import TWIST
+from flower_vla_ros.robots.pose import Pose
 
 ARM = arm()
 

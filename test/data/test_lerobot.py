@@ -7,7 +7,7 @@ from support.robots import JOINTS, arm
 from support.training import finetune, read_samples, run, save_profile
 
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.robots.command_topics import TWIST
+from flower_vla_ros.robots.channels import TWIST
 
 CHANNELS = [*JOINTS, "finger"]
 NAMES = [f"{name}.pos" for name in reversed(CHANNELS)]

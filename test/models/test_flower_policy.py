@@ -185,3 +185,11 @@ def test_a_later_format_is_refused(tmp_path):
 def test_the_loader_alone_imports_no_torch():
     code = "import sys; from flower_vla_ros import load_policy; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_head_has_the_width_that_the_checkpoints_config_gives_it(tmp_path):
+    actions = [Dimension(name=f"a{column}", column=column, quantity="unknown") for column in range(20)]
+    spec = plain_spec().model_copy(update={"action_space": "hand", "actions": tuple(actions)})
+    policy = load_policy(write_tiny_checkpoint(tmp_path / "hand", spec, action_heads={"hand": 21}, action_dim=21))
+    assert policy.spec.action_width == 21
+    assert policy.predict(Observation(dict.fromkeys(spec.cameras, A), "go")).actions.shape == (8, 20)

@@ -22,6 +22,7 @@ from support.checkpoints import open_checkpoint
 from support.reference_cases import LAYOUTS, SHARED, TWIN, Case, write_published, write_weights
 
 from flower_vla_ros import FlowerError, Observation, load_policy
+from flower_vla_ros.models.flower.config import FlowerConfig
 from flower_vla_ros.models.flower.options import Options
 from flower_vla_ros.models.flower.random_weights import write_generated_checkpoint
 from flower_vla_ros.models.flower.upstream import presets
@@ -239,7 +240,10 @@ def test_every_data_set_has_statistics_that_leave_its_grippers_alone(pret):
     for name in presets.DATA_SETS:
         entry = published_entry(model, Options(stats=name, use_state=False))
         assert entry.action_statistics.normalized == tuple(one.quantity != "gripper" for one in entry.spec.actions)
-        assert entry.valid(16).sum() == {"eef_delta": 7, "joint_single": 8, "bimanual_nav": 16}[entry.spec.action_space]
+        assert (
+            entry.valid(FlowerConfig()).sum()
+            == {"eef_delta": 7, "joint_single": 8, "bimanual_nav": 16}[entry.spec.action_space]
+        )
 
 
 def test_statistics_turn_normalised_output_into_the_datas_units(pret):

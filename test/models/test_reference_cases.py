@@ -15,7 +15,7 @@ from support import seeded_weights
 from support.reference_cases import DATA, MANIFESTS, Case, write_published
 
 from flower_vla_ros import FlowerError, load_policy
-from flower_vla_ros.common.limits import ACTION_SPACES
+from flower_vla_ros.models.flower.config import PUBLISHED_HEADS
 from flower_vla_ros.models.flower.flow import FlowConditioning, FlowTransformer
 from flower_vla_ros.models.flower.network import sample_times
 from flower_vla_ros.models.flower.text import fill_prompt, read_tokenizer, tokenize
@@ -67,7 +67,7 @@ def inputs_of(case):
     frames = torch.from_numpy(np.concatenate(case.views, 1))
     # The calvin variant's authors attend to padding.
     mask = arrays["text_mask"] if case.manifest["variant"] == "pret" else torch.ones_like(arrays["text_mask"])
-    valid = torch.arange(arrays["noise"].shape[-1]) < torch.tensor([[ACTION_SPACES[space]] for space in case.spaces])
+    valid = torch.arange(arrays["noise"].shape[-1]) < torch.tensor([[PUBLISHED_HEADS[space]] for space in case.spaces])
     conditions = FlowConditioning(case.spaces, arrays["frequency"], valid.float(), arrays.get("proprio"))
     return (frames, arrays["input_ids"], mask), conditions, arrays
 
@@ -133,7 +133,7 @@ def test_load_policy_gives_the_authors_actions(loaded):
     for row in rows:
         policy = first if row == 0 or case.options(row) == case.options() else load_policy(folder, **case.options(row))
         chunk = policy.predict(case.observation(row), noise=case.arrays["noise"][row])
-        expected = case.arrays["actions"][row, :, : ACTION_SPACES[case.spaces[row]]]
+        expected = case.arrays["actions"][row, :, : PUBLISHED_HEADS[case.spaces[row]]]
         assert_allclose(chunk.actions, expected, rtol=0, atol=ACTIONS)
 
 

@@ -16,7 +16,7 @@ from support.robots import ScriptedPolicy, spec_for
 from support.ros import StandInRobot, patient, running_node
 from support.training import finetune, read_samples, run
 
-from flower_vla_ros.robots.command_topics import BASE, TWIST
+from flower_vla_ros.robots.channels import BASE, TWIST
 from flower_vla_ros.robots.profile import load_profile, shipped_profiles
 from flower_vla_ros.ros import preflight
 from flower_vla_ros.ros.runtime import LATCHED

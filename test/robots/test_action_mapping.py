@@ -4,7 +4,7 @@ from support.robots import EFFECTOR, GRIPPER, JOINT, JOINTS, arm, mobile, spec_f
 
 from flower_vla_ros import FlowerError
 from flower_vla_ros.robots.action_map import ActionMap
-from flower_vla_ros.robots.command_topics import TWIST
+from flower_vla_ros.robots.channels import TWIST
 from flower_vla_ros.robots.robot_model import RobotModel
 
 

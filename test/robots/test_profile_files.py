@@ -64,7 +64,7 @@ def test_a_faulty_file_is_named_with_the_cause(tmp_path, content, message):
         ({"joints": dict.fromkeys(JOINTS, JOINT) | {"j0": {}}}, r"joints\.j0\.unit is missing"),
         ({"grippers": {"finger": {"open": 1}}}, r"finger\.closed is missing"),
         ({"grippers": {"finger": GRIPPER | {"open": 0}}}, "open and closed are both"),
-        ({"actions": {"joint_single": JOINTS}}, "has 7 entries, not 8"),
+        ({"actions": {"joint_single": []}}, "joint_single is empty"),
         ({"actions": {"joint_single": [*JOINTS, "j0"]}}, "j0 appears 2 times"),
         ({"actions": {"joint_single": [*JOINTS, "thumb"]}}, "'thumb', which is not declared"),
         ({"outputs": OUTPUTS[1:]}, "drives j0, but no output carries it"),

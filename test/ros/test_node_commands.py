@@ -13,7 +13,8 @@ from support.ros import StandInRobot, patient, running_node
 from trajectory_msgs.msg import JointTrajectory
 
 from flower_vla_ros import FlowerError, Observation, load_policy
-from flower_vla_ros.robots.command_topics import BASE, TWIST, read_mirror, stamp_ns
+from flower_vla_ros.robots.channels import BASE, TWIST
+from flower_vla_ros.robots.command_topics import read_mirror, stamp_ns
 
 GOAL = [0.1, -0.1, 0.2, 0.0, 0.05, -0.2, 0.15, 0.0]
 

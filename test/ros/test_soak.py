@@ -13,7 +13,8 @@ from sensor_msgs.msg import Image, JointState
 from std_msgs.msg import String
 from support.processes import module
 
-from flower_vla_ros.robots.command_topics import BASE, stamp_ns
+from flower_vla_ros.robots.channels import BASE
+from flower_vla_ros.robots.command_topics import stamp_ns
 from flower_vla_ros.robots.profile import load_profile
 from flower_vla_ros.robots.robot_model import RobotModel
 from flower_vla_ros.ros.subscriptions import interface

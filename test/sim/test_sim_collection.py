@@ -8,7 +8,8 @@ from typer.testing import CliRunner
 
 from flower_vla_ros.cli import build_app
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.robots.command_topics import BASE, TWIST, stamp_ns
+from flower_vla_ros.robots.channels import BASE, TWIST
+from flower_vla_ros.robots.command_topics import stamp_ns
 from flower_vla_ros.robots.image_decoding import decode_image
 from flower_vla_ros.robots.profile import load_profile
 from flower_vla_ros.sim.demos.bag_writer import new_bag

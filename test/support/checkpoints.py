@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from flower_vla_ros.common.limits import ACTION_SPACES
 from flower_vla_ros.models.flower.checkpoint import PolicyVariant, save_checkpoint
-from flower_vla_ros.models.flower.config import EncoderConfig, TowerConfig, small_config
+from flower_vla_ros.models.flower.config import PUBLISHED_HEADS, EncoderConfig, TowerConfig, small_config
 from flower_vla_ros.models.flower.load import open_own
 from flower_vla_ros.models.flower.network import FlowerNetwork
 from flower_vla_ros.models.flower.options import Options
@@ -24,7 +23,7 @@ def plain_spec(action_space="eef_delta", state=0, **changes):
         return [Dimension(name=f"{prefix}{column}", column=column, quantity="unknown") for column in range(count)]
 
     fields = {"cameras": ("primary", "wrist"), "image_size": 32, "rate_hz": 10, "chunk_length": 8, "play_steps": 4}
-    actions = dimensions("a", ACTION_SPACES[action_space])
+    actions = dimensions("a", PUBLISHED_HEADS[action_space])
     return PolicySpec(action_space=action_space, actions=actions, state=dimensions("s", state), **fields | changes)
 
 

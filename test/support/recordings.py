@@ -10,7 +10,7 @@ import numpy as np
 from rosbags.rosbag2 import CompressionFormat, CompressionMode, StoragePlugin, Writer
 from rosbags.typesys import Stores, get_typestore
 
-from flower_vla_ros.robots.command_topics import BASE, POSE, TWIST, VELOCITIES
+from flower_vla_ros.robots.channels import BASE, POSE, TWIST, VELOCITIES
 
 STORE = get_typestore(Stores.ROS2_JAZZY)
 EPOCH_NS = 1_700_000_000 * 10**9

@@ -12,7 +12,7 @@ import yaml
 from safetensors.torch import save_file
 from support import seeded_weights
 
-from flower_vla_ros.common.limits import ACTION_SPACES
+from flower_vla_ros.models.flower.config import PUBLISHED_HEADS
 from flower_vla_ros.models.flower.text import byte_tokenizer
 from flower_vla_ros.policy import Observation
 
@@ -53,7 +53,7 @@ class Case:
 
     @property
     def spaces(self):
-        return tuple(list(ACTION_SPACES)[index] for index in self.arrays["action_type"])
+        return tuple(list(PUBLISHED_HEADS)[index] for index in self.arrays["action_type"])
 
     def tensors(self):
         """By plain name, in the authors' order."""

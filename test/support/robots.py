@@ -6,9 +6,9 @@ from scipy.spatial.transform import Rotation
 from flower_vla_ros.common.config_files import validate
 from flower_vla_ros.policy import ActionChunk, Policy, PolicySpec
 from flower_vla_ros.robots.action_map import describe_actions, describe_state
-from flower_vla_ros.robots.command_topics import POSE, TWIST
+from flower_vla_ros.robots.channels import POSE, TWIST
+from flower_vla_ros.robots.pose import Pose
 from flower_vla_ros.robots.profile import Profile
-from flower_vla_ros.robots.urdf import Pose
 
 JOINTS = [f"j{index}" for index in range(7)]
 JOINT = {"unit": "rad", "min": -2, "max": 2, "max_velocity": 2}

@@ -20,7 +20,8 @@ from std_srvs.srv import Trigger
 from support.robots import IdealRobot
 
 from flower_vla_ros.control.parameters import Parameters
-from flower_vla_ros.robots.command_topics import GOAL_TYPES, POSE
+from flower_vla_ros.robots.channels import POSE
+from flower_vla_ros.robots.command_topics import GOAL_TYPES
 from flower_vla_ros.ros.node import PolicyNode
 from flower_vla_ros.ros.runtime import LATCHED, ros_context
 from flower_vla_ros.ros.subscriptions import interface

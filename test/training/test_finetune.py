@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from support.checkpoints import open_checkpoint, write_tiny_checkpoint
 from support.recordings import new_bag, picture, wave, write_bag
 from support.reference_cases import Case, write_published
-from support.robots import arm, mobile, spec_for
+from support.robots import JOINTS, arm, mobile, spec_for
 from support.training import finetune, run, save_profile
 
 from flower_vla_ros import Observation, load_policy
@@ -85,7 +85,7 @@ def test_robots_and_action_spaces_mix_each_with_its_profile(tmp_path, bag, usual
 )
 def test_each_freeze_setting_keeps_its_tensors_and_trains_all_others(tmp_path, bag, usual, freeze, frozen):
     spec = spec_for(ARM, "joint_single")
-    start = write_tiny_checkpoint(tmp_path / "start", spec, action_spaces=("joint_single",))
+    start = write_tiny_checkpoint(tmp_path / "start", spec, action_heads={"joint_single": 8})
     assert finetune(bag, from_=start, freeze=freeze, **usual)["fresh_tensors"] == []
     before, after = (load_file(folder / "model.safetensors") for folder in (start, usual["output"]))
     trainable = dict(open_checkpoint(start).network().named_parameters())
@@ -205,6 +205,15 @@ def test_a_run_that_cannot_work_is_refused_and_leaves_no_checkpoint(bag, usual, 
     with pytest.raises(FlowerError, match=complaint):
         finetune(bag, **usual | options)
     assert not usual["output"].exists()
+
+
+@pytest.mark.parametrize(
+    ("actions", "complaint"),
+    [({"joint_single": JOINTS}, "has 7 entries, not 8"), ({"joint_singel": JOINTS}, "has heads only for")],
+)
+def test_an_action_space_that_fits_no_head_is_refused(tmp_path, bag, actions, complaint):
+    with pytest.raises(FlowerError, match=complaint):
+        finetune(bag, robot=save_profile(tmp_path, arm(actions=actions)), output=tmp_path / "out")
 
 
 @pytest.mark.parametrize("name", ["out", "out.unfinished"])

@@ -5,19 +5,19 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from pydantic import Field, model_validator
+from pydantic import Field, field_serializer, field_validator, model_validator
 from safetensors.torch import save_file
 from tokenizers import Tokenizer
 from torch import Tensor
 
 from flower_vla_ros.common.config_files import StrictModel, read_json, validate
-from flower_vla_ros.common.limits import ACTION_SPACES
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.models.flower.config import FlowerConfig
+from flower_vla_ros.models.flower.config import PUBLISHED_HEADS, FlowerConfig
 from flower_vla_ros.models.flower.network import FlowerNetwork
 from flower_vla_ros.models.flower.text import read_tokenizer
 from flower_vla_ros.models.io.weights import Weights, fill, open_safetensors, skeleton
@@ -53,10 +53,6 @@ class PolicyVariant(StrictModel):
         spec = self.spec
         if PLACEHOLDER not in self.prompt:
             raise ValueError(f"the prompt {self.prompt!r} is a template, and must contain {PLACEHOLDER}.")
-        if spec.action_space not in ACTION_SPACES:
-            raise ValueError(f"{spec.action_space!r} is no action space; choose from {list(ACTION_SPACES)}.")
-        if max(self.columns) >= ACTION_SPACES[spec.action_space]:
-            raise ValueError(f"{spec.action_space} has {ACTION_SPACES[spec.action_space]} columns, not {self.columns}.")
         for dimensions, statistics in ((spec.actions, self.action_statistics), (spec.state, self.state_statistics)):
             if len({dimension.column for dimension in dimensions}) < len(dimensions):
                 raise ValueError("two dimensions share a column; give each its own.")
@@ -71,10 +67,10 @@ class PolicyVariant(StrictModel):
     def columns(self) -> list[int]:
         return [dimension.column for dimension in self.spec.actions]
 
-    def valid(self, action_dim: int) -> Floats:
+    def valid(self, config: FlowerConfig) -> Floats:
         """This entry's row of `FlowConditioning.valid`."""
-        live = self.columns if self.masks_unused_columns else range(ACTION_SPACES[self.spec.action_space])
-        return np.isin(np.arange(action_dim), live).astype(np.float32)
+        live = self.columns if self.masks_unused_columns else range(config.action_heads[self.spec.action_space])
+        return np.isin(np.arange(config.action_dim), live).astype(np.float32)
 
     def origin(self, state: ArrayLike | None) -> Floats:
         """What the network's actions are offsets from: [..., state dimensions] to [..., valid dimensions]."""
@@ -101,7 +97,7 @@ class PolicyVariant(StrictModel):
 
 
 def check_space(config: FlowerConfig, space: str) -> None:
-    served = [name for name in config.action_spaces if ACTION_SPACES[name] <= config.action_dim]
+    served = [name for name, width in config.action_heads.items() if width <= config.action_dim]
     if space not in served:
         raise FlowerError(
             f"This checkpoint (action_dim {config.action_dim}) can't serve the action space {space!r}, only {served}. "
@@ -113,6 +109,11 @@ def check_entry(config: FlowerConfig, entry: PolicyVariant) -> None:
     """Refuses an entry that the network can't serve."""
     spec, space = entry.spec, entry.spec.action_space
     check_space(config, space)
+    if max(entry.columns) >= (width := config.action_heads[space]):
+        raise FlowerError(
+            f"The action space {space} has {width} columns, but the policy's dimensions use {entry.columns}. "
+            "Use statistics that belong to this action space."
+        )
     if any(dimension.column >= config.state_widths.get(space, 0) for dimension in spec.state):
         raise FlowerError(
             f"The state of {space} has {len(spec.state)} dimensions, but its encoder takes "
@@ -144,6 +145,26 @@ class Manifest(StrictModel):
     format_version: int
     config: FlowerConfig
     entries: dict[str, PolicyVariant] = Field(min_length=1)
+
+    # Format version 1 lists published heads by name alone, under `action_spaces`. They are still written that way,
+    # because earlier releases refuse a key that they don't know.
+    @field_validator("config", mode="before")
+    @classmethod
+    def _heads_from_names(cls, config: Any) -> Any:
+        if not isinstance(config, dict) or "action_spaces" not in config or "action_heads" in config:
+            return config
+        config = dict(config)
+        names = config.pop("action_spaces")
+        if not isinstance(names, list) or any(str(name) not in PUBLISHED_HEADS for name in names):
+            raise ValueError(f"action_spaces is {names!r:.200}. List some of {list(PUBLISHED_HEADS)}.")
+        return config | {"action_heads": {name: PUBLISHED_HEADS[name] for name in names}}
+
+    @field_serializer("config")
+    def _heads_as_names(self, config: FlowerConfig) -> dict[str, Any]:
+        fields = config.model_dump()
+        if config.action_heads.items() <= PUBLISHED_HEADS.items():
+            fields["action_spaces"] = list(fields.pop("action_heads"))
+        return fields
 
 
 @dataclass(frozen=True)

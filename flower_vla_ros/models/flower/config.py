@@ -5,11 +5,12 @@ from typing import Literal
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from flower_vla_ros.common.config_files import StrictModel
-from flower_vla_ros.common.limits import ACTION_SPACES
 
 Variant = Literal["pret", "calvin"]
 RmsForm = Literal["mean_square", "variance"]
 MAX_SAMPLING_STEPS = 100
+PUBLISHED_HEADS = {"joint_single": 8, "eef_delta": 7, "bimanual_nav": 16}
+"""The action spaces of the published checkpoints and their widths, in the authors' index order."""
 
 
 class TowerConfig(StrictModel):
@@ -90,7 +91,11 @@ class FlowerConfig(StrictModel):
     adaln_per_space: bool = True
     rms_norm: RmsForm = "mean_square"
 
-    action_spaces: tuple[str, ...] = Field(tuple(ACTION_SPACES), min_length=1, description="Those that have heads.")
+    action_heads: dict[str, PositiveInt] = Field(
+        default_factory=PUBLISHED_HEADS.copy,
+        min_length=1,
+        description="The width of each action space that has an encoder and a decoder.",
+    )
     action_dim: PositiveInt = Field(16, description="Columns of noise, targets and velocities.")
     state_widths: dict[str, PositiveInt] = Field({}, description="The action spaces that have a state encoder.")
 
@@ -103,8 +108,8 @@ class FlowerConfig(StrictModel):
 
     @model_validator(mode="after")
     def _consistent(self) -> "FlowerConfig":
-        if unknown := {*self.action_spaces, *self.state_widths} - ACTION_SPACES.keys():
-            raise ValueError(f"unknown action spaces {sorted(unknown)}; choose from {list(ACTION_SPACES)}.")
+        if unknown := self.state_widths.keys() - self.action_heads.keys():
+            raise ValueError(f"state_widths names {sorted(unknown)}, but action_heads has {list(self.action_heads)}.")
         if self.width % (2 * self.heads) or self.encoder.width % self.encoder.heads:
             raise ValueError("width must be a multiple of twice the heads, and encoder.width of encoder.heads.")
         return self

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from flower_vla_ros.common.limits import ACTION_SPACES
 from flower_vla_ros.models.flower.config import FlowerConfig
 from flower_vla_ros.models.flower.layers import ContextProjection, FlowBlock, Mlp, RMSNorm, ScalarEmbedder, standardise
 from flower_vla_ros.models.flower.vlm import Encoded, Stack
@@ -64,9 +63,9 @@ class FlowTransformer(Stack):
     def __init__(self, config: FlowerConfig) -> None:
         super().__init__()
         self.config = config
-        width, spaces = config.width, config.action_spaces
-        self.action_encoders = nn.ModuleDict({name: Mlp(ACTION_SPACES[name], width) for name in spaces})
-        self.action_decoders = nn.ModuleDict({name: nn.Linear(width, ACTION_SPACES[name]) for name in spaces})
+        width, spaces = config.width, config.action_heads
+        self.action_encoders = nn.ModuleDict({name: Mlp(columns, width) for name, columns in spaces.items()})
+        self.action_decoders = nn.ModuleDict({name: nn.Linear(width, columns) for name, columns in spaces.items()})
         self.state_encoders = nn.ModuleDict(
             {name: Mlp(inputs, width, config.dropout.state) for name, inputs in config.state_widths.items()}
         )
@@ -163,10 +162,10 @@ class FlowTransformer(Stack):
         return _by_space(conditions.spaces, x, self._decode).float() * conditions.valid[:, None]
 
     def _encode(self, space: str, noisy: Tensor) -> Tensor:
-        return self.action_encoders[space](noisy[..., : ACTION_SPACES[space]])
+        return self.action_encoders[space](noisy[..., : self.config.action_heads[space]])
 
     def _decode(self, space: str, x: Tensor) -> Tensor:
-        return F.pad(self.action_decoders[space](x), (0, self.config.action_dim - ACTION_SPACES[space]))
+        return F.pad(self.action_decoders[space](x), (0, self.config.action_dim - self.config.action_heads[space]))
 
 
 def _each_repeated(rows: Tensor, count: int) -> Tensor:

@@ -45,7 +45,7 @@ class ChunkProgram:
         self.conditions = FlowConditioning(
             (entry.spec.action_space,),
             torch.tensor([entry.frequency], device=self.device),
-            torch.from_numpy(entry.valid(network.config.action_dim)[None]).to(self.device),
+            torch.from_numpy(entry.valid(network.config)[None]).to(self.device),
         )
         self.signals: Tensor | None = None
 
@@ -81,7 +81,10 @@ class FlowerPolicy(Policy):
         self.network, self.tokenizer, self.entry = network, tokenizer, entry
         self._truncate, self.image_size_known = truncate, image_size_known
         self._shape = (entry.spec.chunk_length, network.config.action_dim)
-        self._spec = entry.spec.model_copy(update={"noise_shape": self._shape, "continues_prefix": True})
+        width = network.config.action_heads[entry.spec.action_space]
+        self._spec = entry.spec.model_copy(
+            update={"noise_shape": self._shape, "continues_prefix": True, "action_width": width}
+        )
         self.program = ChunkProgram(network, entry)
         self.runner: Runner = EagerRunner(self.program, self.program.device)
 

@@ -9,10 +9,9 @@ import yaml
 from safetensors.torch import save_file
 from torch import Tensor
 
-from flower_vla_ros.common.limits import ACTION_SPACES
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.flower.checkpoint import TOKENIZER, WEIGHTS
-from flower_vla_ros.models.flower.config import EncoderConfig, FlowerConfig, TowerConfig, Variant
+from flower_vla_ros.models.flower.config import PUBLISHED_HEADS, EncoderConfig, FlowerConfig, TowerConfig, Variant
 from flower_vla_ros.models.flower.layers import rope_tables
 from flower_vla_ros.models.flower.text import byte_tokenizer
 from flower_vla_ros.models.flower.upstream.convert import STATE_SPACE
@@ -69,8 +68,8 @@ def write_generated_checkpoint(
     config = FlowerConfig(rope_theta=arguments["rope_theta"])
     document: dict[str, object] = {"model": arguments}
     if variant == "pret":
-        arguments["action_dim"] = ACTION_SPACES[STATE_SPACE]
-        config = config.model_copy(update={"layers": 12, "state_widths": {STATE_SPACE: ACTION_SPACES[STATE_SPACE]}})
+        arguments["action_dim"] = PUBLISHED_HEADS[STATE_SPACE]
+        config = config.model_copy(update={"layers": 12, "state_widths": {STATE_SPACE: PUBLISHED_HEADS[STATE_SPACE]}})
         document = {"trainer": {"agent": {"agent": arguments}}}
     config = config.model_copy(update=_SMALL if small else {})
     save_file(generated_tensors(published_shapes(config), config, seed), folder / WEIGHTS)

@@ -8,9 +8,8 @@ from typing import Any
 from pydantic import ConfigDict, Field, PositiveFloat, field_validator
 
 from flower_vla_ros.common.config_files import StrictModel, validate
-from flower_vla_ros.common.limits import ACTION_SPACES
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.models.action_conventions import EEF_NAMES
+from flower_vla_ros.models.action_conventions import EEF_NAMES, SPACE_BY_LENGTH
 from flower_vla_ros.models.openvla import presets
 from flower_vla_ros.models.openvla.preprocessing import Step
 from flower_vla_ros.models.openvla.text import prompt_template
@@ -106,7 +105,7 @@ class Catalogue:
         actions = data.dimensions or known.get("dimensions") or _unknown_actions(count)
         if len(actions) != count or len({dimension.column for dimension in actions}) != count:
             raise FlowerError(f"{source} has statistics of {count} numbers. Give as many dimensions, a column each.")
-        space = data.action_space or next((name for name, width in ACTION_SPACES.items() if width == count), "unknown")
+        space = data.action_space or SPACE_BY_LENGTH.get(count, "unknown")
         if options.action_space not in (None, space):
             raise FlowerError(
                 f"The action space of {source} is {space}, not action_space={options.action_space!r}. "
@@ -115,6 +114,7 @@ class Catalogue:
         spec = {"action_space": space, "actions": actions, "cameras": ("primary",), "image_size": self.image_size}
         spec |= {
             "rate_hz": options.frequency or data.rate_hz or known.get("rate_hz"),
+            "action_width": None if data.action_space or data.dimensions else count,
             "chunk_length": 1,
             "play_steps": 1,
         }
@@ -123,5 +123,5 @@ class Catalogue:
 
 
 def _unknown_actions(count: int) -> tuple[Dimension, ...]:
-    names = (*EEF_NAMES, "gripper") if count == ACTION_SPACES["eef_delta"] else [f"action{n}" for n in range(count)]
+    names = (*EEF_NAMES, "gripper") if count == len(EEF_NAMES) + 1 else [f"action{n}" for n in range(count)]
     return tuple(Dimension(name=name, column=column, quantity="unknown") for column, name in enumerate(names))

@@ -11,7 +11,8 @@ from rosbags.typesys import Stores, get_typestore
 
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import Floats, Image
-from flower_vla_ros.robots.command_topics import Output, Values
+from flower_vla_ros.robots.channels import Values
+from flower_vla_ros.robots.command_topics import Output
 from flower_vla_ros.sim.files import atomic
 from flower_vla_ros.sim.mujoco.kinematics import ToolPose
 

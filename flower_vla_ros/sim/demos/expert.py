@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from flower_vla_ros.policy import Floats
-from flower_vla_ros.robots.command_topics import BASE, TWIST, Values
+from flower_vla_ros.robots.channels import BASE, TWIST, Values
 from flower_vla_ros.sim.mujoco.controllers import driven
 from flower_vla_ros.sim.mujoco.kinematics import Kinematics, ToolPose
 from flower_vla_ros.sim.mujoco.world import State

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from flower_vla_ros.policy import ActionChunk, Image, Observation, Policy, PolicySpec
 from flower_vla_ros.robots.action_map import ActionMap, describe_actions
-from flower_vla_ros.robots.command_topics import TWIST
+from flower_vla_ros.robots.channels import Kind
 from flower_vla_ros.robots.profile import load_profile
 from flower_vla_ros.sim.demos.expert import PERIOD_S, RATE_HZ, Expert
 from flower_vla_ros.sim.mujoco.world import State
@@ -30,7 +30,8 @@ class ExpertPolicy(Policy):
             robot=profile.name,
         )
         self._mapping, self._expert, self._observe = ActionMap(profile, self._spec), Expert(task), observe
-        self._per_step = np.array([PERIOD_S if name in TWIST else 1.0 for name in self._mapping.channels])
+        twists = profile.names_of(Kind.TWIST)
+        self._per_step = np.array([PERIOD_S if name in twists else 1.0 for name in self._mapping.channels])
 
     @property
     def spec(self) -> PolicySpec:

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import Floats, checked_array
-from flower_vla_ros.robots.command_topics import BASE, POSE, TWIST
+from flower_vla_ros.robots.channels import BASE, POSE, TWIST
 from flower_vla_ros.sim.mujoco.kinematics import Kinematics, ToolPose
 from flower_vla_ros.sim.mujoco.model import STEP_S
 from flower_vla_ros.sim.tasks import Robot

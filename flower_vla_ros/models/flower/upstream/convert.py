@@ -8,10 +8,9 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from flower_vla_ros.common.config_files import validate
-from flower_vla_ros.common.limits import ACTION_SPACES
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.flower.checkpoint import TOKENIZER, Checkpoint
-from flower_vla_ros.models.flower.config import FlowerConfig, Variant
+from flower_vla_ros.models.flower.config import PUBLISHED_HEADS, FlowerConfig, Variant
 from flower_vla_ros.models.flower.options import Options
 from flower_vla_ros.models.flower.text import read_tokenizer
 from flower_vla_ros.models.flower.upstream import tensor_names, weight_files
@@ -109,7 +108,7 @@ def _config(container: Container, variant: Variant, arguments: Arguments) -> Flo
         "sampling_steps": arguments.num_sampling_steps,
         "rope_theta": arguments.rope_theta,
         "pooled_context": pooled if arguments.use_adaln_cond else "none",
-        "state_widths": {STATE_SPACE: ACTION_SPACES[STATE_SPACE]} if reads_state else {},
+        "state_widths": {STATE_SPACE: PUBLISHED_HEADS[STATE_SPACE]} if reads_state else {},
     }
     if variant == "pret":
         settings |= {"guidance": arguments.cfg_lambda, "guidance_start": 101 if arguments.use_second_view else 51}

@@ -6,8 +6,8 @@ from typing import Any
 from pydantic import AliasChoices, ConfigDict, Field
 
 from flower_vla_ros.common.config_files import StrictModel, read_json, validate
-from flower_vla_ros.common.limits import ACTION_SPACES
 from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.models.action_conventions import SPACE_BY_LENGTH
 from flower_vla_ros.models.flower.checkpoint import PolicyVariant, check_space
 from flower_vla_ros.models.flower.options import Options
 from flower_vla_ros.models.flower.upstream import presets
@@ -17,7 +17,6 @@ from flower_vla_ros.policy import Dimension
 
 RAW = "none"
 PERCENTILES = Path(__file__).with_name("percentiles.json")
-_SPACE_OF_WIDTH = {width: name for name, width in ACTION_SPACES.items()}
 
 
 class Training(StrictModel):
@@ -87,7 +86,7 @@ def _settled(training: Training, options: Options) -> dict[str, Any]:
             f"stats={options.stats!r} is for {training.action_space}, not action_space={options.action_space!r}. "
             "Choose statistics of that action space."
         )
-    by_width = _SPACE_OF_WIDTH.get(len(training.action.low)) if training.action else None
+    by_width = SPACE_BY_LENGTH.get(len(training.action.low)) if training.action else None
     known = {
         "action_space": training.action_space or by_width,
         "prompt": training.prompt,
