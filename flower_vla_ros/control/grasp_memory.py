@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from flower_vla_ros.robots.command_topics import Values
+from flower_vla_ros.robots.channels import Values
 from flower_vla_ros.robots.profile import Profile
 
 _MOVED_SHARE = 0.25

@@ -7,7 +7,7 @@ import numpy as np
 from flower_vla_ros.control.limits.command_limiter import CommandLimiter
 from flower_vla_ros.policy import Floats
 from flower_vla_ros.robots.action_map import ActionMap
-from flower_vla_ros.robots.command_topics import BASE, TWIST, Values
+from flower_vla_ros.robots.channels import TWIST, Kind, Values
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,9 +74,10 @@ class Playback:
         remaining = (step_end_ns - until_ns) / max(step_end_ns - since_ns, 1)
         goals = {}
         for name, value in self._rows[step].items():
-            if name in BASE:
+            kind = self._mapping.profile.channels[name].kind
+            if kind is Kind.BASE:
                 goals[name] = value if running else 0.0
-            elif name not in TWIST:
+            elif kind is not Kind.TWIST:
                 binary = self._mapping.dimensions[name].binary
                 goals[name] = value if binary else value + (before[name] - value) * remaining
         return goals

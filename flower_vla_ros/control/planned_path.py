@@ -4,8 +4,8 @@ import numpy as np
 
 from flower_vla_ros.control.limits.cartesian import base_frame_motion
 from flower_vla_ros.control.supervisor import Supervisor
-from flower_vla_ros.robots.command_topics import TWIST
-from flower_vla_ros.robots.urdf import Pose
+from flower_vla_ros.robots.channels import TWIST
+from flower_vla_ros.robots.pose import Pose
 
 
 def planned_path(controller: Supervisor) -> tuple[str, list[Pose]]:

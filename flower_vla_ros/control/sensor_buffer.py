@@ -12,10 +12,10 @@ import numpy as np
 
 from flower_vla_ros.policy import Floats, Image, Observation
 from flower_vla_ros.robots.action_map import ActionMap
-from flower_vla_ros.robots.command_topics import Values
+from flower_vla_ros.robots.channels import Values
+from flower_vla_ros.robots.pose import Pose
 from flower_vla_ros.robots.profile import Profile
 from flower_vla_ros.robots.robot_model import JointLimits
-from flower_vla_ros.robots.urdf import Pose
 
 T = TypeVar("T")
 Frame = Callable[[], Image]

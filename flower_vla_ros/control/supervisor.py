@@ -15,8 +15,9 @@ from flower_vla_ros.control.teleop import TeleopGoals
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import ActionChunk, PolicySpec
 from flower_vla_ros.robots.action_map import ActionMap, as_commands
-from flower_vla_ros.robots.command_topics import VELOCITIES, TeleopStream, Values
-from flower_vla_ros.robots.profile import CARTESIAN, Profile
+from flower_vla_ros.robots.channels import CARTESIAN, VELOCITIES, Values
+from flower_vla_ros.robots.command_topics import TeleopStream
+from flower_vla_ros.robots.profile import Profile
 from flower_vla_ros.robots.robot_model import RobotModel
 
 Authority = Literal["stopped", "policy", "teleop"]

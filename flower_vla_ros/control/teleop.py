@@ -3,9 +3,10 @@
 import math
 
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.robots.command_topics import POSE, TWIST, VELOCITIES, TeleopStream, Values
-from flower_vla_ros.robots.profile import CARTESIAN, Profile
-from flower_vla_ros.robots.urdf import Pose
+from flower_vla_ros.robots.channels import CARTESIAN, POSE, TWIST, Values
+from flower_vla_ros.robots.command_topics import TeleopStream
+from flower_vla_ros.robots.pose import Pose
+from flower_vla_ros.robots.profile import Profile
 
 
 class TeleopGoals:
@@ -25,7 +26,7 @@ class TeleopGoals:
             Pose.from_values(goals)
         self._latest |= {name: (value, steady_ns) for name, value in goals.items()}
         deadband = self._profile.teleop.takeover_deadband
-        return any(abs(value) > deadband for name, value in goals.items() if name in VELOCITIES)
+        return any(abs(value) > deadband for name, value in goals.items() if self._profile.channels[name].is_velocity)
 
     def goals(self, steady_ns: int) -> Values:
         """A device that has gone silent asks for nothing."""

@@ -14,8 +14,8 @@ from flower_vla_ros.control.supervisor import Now, Supervisor
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.robots.command_topics import Stream, TeleopStream, named_positions, stamp_ns
 from flower_vla_ros.robots.image_decoding import check_image, decode_image
+from flower_vla_ros.robots.pose import Pose
 from flower_vla_ros.robots.schema import Button, JointStates
-from flower_vla_ros.robots.urdf import Pose
 from flower_vla_ros.ros.subscriptions import MatchedSubscription, interface
 
 

@@ -17,7 +17,7 @@ from flower_vla_ros.control.parameters import NODE_NAME, Parameters
 from flower_vla_ros.control.supervisor import Now, Supervisor
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import ActionChunk, Policy
-from flower_vla_ros.robots.command_topics import Values
+from flower_vla_ros.robots.channels import Values
 from flower_vla_ros.robots.profile import Profile
 from flower_vla_ros.ros.diagnostics import Diagnostics
 from flower_vla_ros.ros.inputs import InputTopics, now

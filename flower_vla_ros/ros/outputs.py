@@ -14,8 +14,9 @@ from sensor_msgs.msg import JointState
 from trajectory_msgs.msg import JointTrajectoryPoint
 
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.robots.command_topics import GOAL_TYPES, VELOCITIES, Output, Values
-from flower_vla_ros.robots.profile import CARTESIAN, Profile
+from flower_vla_ros.robots.channels import CARTESIAN, VELOCITIES, Values
+from flower_vla_ros.robots.command_topics import GOAL_TYPES, Output
+from flower_vla_ros.robots.profile import Profile
 from flower_vla_ros.ros.ros2_control_checks import ControllerSettings
 from flower_vla_ros.ros.runtime import report_publisher
 from flower_vla_ros.ros.subscriptions import interface

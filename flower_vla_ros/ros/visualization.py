@@ -13,7 +13,7 @@ from flower_vla_ros.control.planned_path import planned_path
 from flower_vla_ros.control.scheduler import Request
 from flower_vla_ros.control.supervisor import Supervisor
 from flower_vla_ros.policy import ActionChunk, Policy
-from flower_vla_ros.robots.command_topics import POSE
+from flower_vla_ros.robots.channels import POSE
 from flower_vla_ros.ros.runtime import report_publisher
 
 

@@ -7,9 +7,9 @@ from scipy.spatial.transform import Rotation
 
 from flower_vla_ros.control.limits.joints import Hits, approach_speed
 from flower_vla_ros.policy import Dimension, Floats
-from flower_vla_ros.robots.command_topics import TWIST, Values
+from flower_vla_ros.robots.channels import TWIST, Values
+from flower_vla_ros.robots.pose import Pose
 from flower_vla_ros.robots.schema import EndEffector
-from flower_vla_ros.robots.urdf import Pose
 
 _ARRIVED = 1e-9
 

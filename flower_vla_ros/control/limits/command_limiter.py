@@ -7,10 +7,11 @@ import numpy as np
 
 from flower_vla_ros.control.limits.cartesian import CartesianLimiter
 from flower_vla_ros.control.limits.joints import GripperLimiter, Hits, JointLimiter, VelocityLimiter
-from flower_vla_ros.robots.command_topics import BASE, GOAL_TYPES, POSE, TWIST, Values
-from flower_vla_ros.robots.profile import CARTESIAN, Profile
+from flower_vla_ros.robots.channels import CARTESIAN, POSE, TWIST, Kind, Values
+from flower_vla_ros.robots.command_topics import GOAL_TYPES
+from flower_vla_ros.robots.pose import Pose
+from flower_vla_ros.robots.profile import Profile
 from flower_vla_ros.robots.robot_model import RobotModel
-from flower_vla_ros.robots.urdf import Pose
 
 _APPROACH_SHARE = 0.25
 
@@ -44,17 +45,17 @@ class CommandLimiter:
         self._grippers: dict[str, GripperLimiter] = {}
         self._base: dict[str, VelocityLimiter] = {}
         self.effector: CartesianLimiter | None = None
-        owners = {mimic: name for name, gripper in profile.grippers.items() for mimic in gripper.mimics}
         for output in profile.outputs_for(driven):
-            for name in (owners.get(channel, channel) for channel in output.channels):
-                if name in profile.joints:
+            for channel in (profile.channels[name] for name in output.channels):
+                name = channel.group if channel.kind is Kind.MIMIC else channel.name
+                if channel.kind is Kind.JOINT:
                     limits = body.limits[name]
                     self.joints[name] = JointLimiter(name, limits, start[name], profile.period_s, hits)
                 elif gripper := profile.grippers.get(name):
                     self._grippers[name] = GripperLimiter(
                         gripper, start[name], binary=name in binary, by_goals=output.type in GOAL_TYPES
                     )
-                elif name in BASE and profile.base:
+                elif channel.kind is Kind.BASE:
                     self._base[name] = VelocityLimiter(name, getattr(profile.base, name.removeprefix("base.")), hits)
             if CARTESIAN.intersection(output.channels) and profile.end_effector and measured.pose:
                 timeout_s = output.controller_timeout_s if set(TWIST).intersection(output.channels) else None
