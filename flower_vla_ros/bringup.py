@@ -20,7 +20,8 @@ from flower_vla_ros.policy import Policy
 from flower_vla_ros.robots.profile import Profile, load_profile
 from flower_vla_ros.ros.fastdds import LostPortError, other_ports
 from flower_vla_ros.ros.lockstep.node import LockstepNode
-from flower_vla_ros.ros.node import PolicyNode, command_line_parameters
+from flower_vla_ros.ros.node import PolicyNode
+from flower_vla_ros.ros.parameters import collect_parameters
 from flower_vla_ros.ros.runtime import STEADY, interruption, ros_context, spin
 
 
@@ -33,7 +34,7 @@ def run_node(
 ) -> None:
     """With `show`, the simulator's options for a run that ends, a fault ends it too. Its output goes to `report`."""
     with ros_context(ros_arguments), ExitStack() as contexts:
-        given = {**command_line_parameters(), **given}
+        given = collect_parameters(given)
         parameters = resolve(given)
         loaded = cache(partial(load, parameters))
         if not given.get("robot") and (policy := loaded()):

@@ -1,36 +1,21 @@
-"""Starts `flower-vla run`, which makes every decision.
+"""Starts the policy node, by running `flower-vla run` with the launch arguments that were given.
 
-The package is not imported here: `ros2` often runs on the system's Python, and torch is in a virtual environment.
+The package is not imported here, because `ros2` often runs on the system's Python while the package's dependencies are
+in a virtual environment.
 """
 
+import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 
-from launch.actions import DeclareLaunchArgument, OpaqueFunction, Shutdown
+from launch.actions import DeclareLaunchArgument, OpaqueFunction
 from launch_ros.actions import Node
 
 from launch import LaunchContext, LaunchDescription
 
-ARGUMENTS = {
-    "robot": "A shipped profile's name or a profile's path. Without it, the bundled policy and simulator run.",
-    "checkpoint": "A hub id, a folder, a file, ws://host:port, or demo. Without it, teleop is passed through.",
-    "preset": "The published checkpoint that this one is a copy or a fine-tune of.",
-    "stats": "One of the checkpoint's sets of action statistics, or a file of them.",
-    "action_space": "joint_single, eef_delta or bimanual_nav, if the checkpoint has several.",
-    "instruction": "What the robot is to do, until another comes on ~/instruction.",
-    "device": "cuda, cuda:1 or cpu. By default a GPU, if there is one.",
-    "dtype": "float32 or bfloat16. By default the fastest that the device has.",
-    "mode": "How chunks follow each other: auto, sync, async, average or rtc.",
-    "seed": "Of the sampler's noise, and of the simulator's scene.",
-    "autostart": "Start once, as soon as every input is there.",
-    "dry_run": "Hold no command publisher, and show what would be sent.",
-    "sim": "The simulator to start beside the node.",
-    "use_sim_time": "Follow /clock.",
-    "lockstep": "The simulator waits for each command, so a slow machine changes no result.",
-    "namespace": "Of the node, and of the profile's relative topics.",
-    "params_file": "A ROS parameter file. Launch arguments win over it.",
-}
+RUN = ["-m", "flower_vla_ros", "run"]
 
 
 def interpreter() -> str:
@@ -40,24 +25,34 @@ def interpreter() -> str:
     return str(next((path for path in candidates if path.exists()), sys.executable))
 
 
+def node_arguments() -> dict[str, str]:
+    """Asks the node for the name and description of each of its parameters."""
+    asked = subprocess.run([interpreter(), *RUN, "--list-arguments"], capture_output=True, text=True, check=False)
+    if asked.returncode:
+        raise RuntimeError(
+            f"{interpreter()} cannot run flower_vla_ros. Activate the environment that it is installed in. "
+            f"It reported: {asked.stderr.strip()}"
+        )
+    return json.loads(asked.stdout)
+
+
 def typed_names(context: LaunchContext) -> list[str]:
-    """`ros2 launch` takes any name, so a mistyped dry_run would move the robot. The node refuses unknown ones."""
+    """The names on the command line, which the node is to check.
+
+    `ros2 launch` accepts any name, so a mistyped dry_run would otherwise let the robot move.
+    """
     if not any(word == "flower_vla_ros" or os.path.realpath(word) == os.path.realpath(__file__) for word in sys.argv):
-        return []  # They are meant for the file that includes this one.
+        return []  # Another launch file includes this one, and the names are meant for that file.
     return [word.partition(":=")[0] for word in context.argv if not word.startswith("launch-prefix")]
 
 
-def end(_: object, context: LaunchContext) -> Shutdown | None:
-    return None if context.is_shutdown else Shutdown()
-
-
-def start(context: LaunchContext) -> list[Node]:
-    names = [*ARGUMENTS, *typed_names(context)]
-    given = {name: value for name in names if (value := context.launch_configurations[name])}
-    arguments = ["-m", "flower_vla_ros", "run", *(f"{name}:={value}" for name, value in given.items())]
-    return [Node(executable=interpreter(), exec_name="flower_vla", arguments=arguments, output="screen", on_exit=end)]
+def start(context: LaunchContext, declared: list[str]) -> list[Node]:
+    given = {name: value for name in declared + typed_names(context) if (value := context.launch_configurations[name])}
+    arguments = [*RUN, *(f"{name}:={value}" for name, value in given.items())]
+    return [Node(executable=interpreter(), exec_name="flower_vla", arguments=arguments, output="screen")]
 
 
 def generate_launch_description() -> LaunchDescription:
-    declared = [DeclareLaunchArgument(name, default_value="", description=text) for name, text in ARGUMENTS.items()]
-    return LaunchDescription([*declared, OpaqueFunction(function=start)])
+    arguments = node_arguments()
+    declared = [DeclareLaunchArgument(name, default_value="", description=text) for name, text in arguments.items()]
+    return LaunchDescription([*declared, OpaqueFunction(function=start, args=[list(arguments)])])

@@ -1,5 +1,6 @@
 """The `flower-vla` command. A subcommand's module imports what it needs inside its function, to keep --help quick."""
 
+import logging
 import sys
 from collections.abc import Iterable
 from importlib import import_module
@@ -20,7 +21,7 @@ SUBCOMMANDS = {
     "serve": "serve",
     "bench": "serve",
 }
-"""Each with the extras that it may need, besides ROS 2 and Ray."""
+"""Maps each subcommand to the pip extras that it may need, besides ROS 2 and Ray."""
 _ROS_SUBCOMMANDS = ("run", "sim", "check")
 
 
@@ -34,7 +35,7 @@ def build_app(names: Iterable[str] = SUBCOMMANDS) -> typer.Typer:
 
 
 def ros_arguments() -> list[str]:
-    """The command line from --ros-args on, which is rclpy's to read. Other subcommands refuse it."""
+    """The command line from --ros-args on, which rclpy reads. Subcommands without a ROS node refuse it."""
     taken = "--ros-args" in sys.argv and sys.argv[1] in _ROS_SUBCOMMANDS
     return sys.argv[sys.argv.index("--ros-args") :] if taken else []
 
@@ -47,7 +48,19 @@ def _how_to_get(module: str, subcommands: Iterable[str]) -> str:
     return f"Activate the environment that has it, or run pip install {target} in flower_vla_ros's folder."
 
 
+def _print_logs() -> None:
+    """Prints what the package logs, such as the device that a model runs on, on stderr."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(levelname)s: %(message)s"))
+    logger = logging.getLogger("flower_vla_ros")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    # Some libraries give the root logger a handler, which would print each record again.
+    logger.propagate = False
+
+
 def main() -> None:
+    _print_logs()
     chosen = tuple(name for name in SUBCOMMANDS if sys.argv[1:2] == [name])
     try:
         build_app(chosen or SUBCOMMANDS)(sys.argv[1 : len(sys.argv) - len(ros_arguments())], prog_name="flower-vla")

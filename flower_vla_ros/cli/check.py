@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -11,41 +11,35 @@ from flower_vla_ros.cli import options, ros_arguments
 from flower_vla_ros.errors import FlowerError
 
 
+@options.with_parameters(
+    "robot", "checkpoint", "instruction", *options.MODEL_OPTIONS, "mode", "namespace", "use_sim_time"
+)
 def command(
-    robot: options.Robot = "",
-    checkpoint: options.Checkpoint = "",
-    preset: options.Preset = "",
-    stats: options.Stats = "",
-    action_space: options.ActionSpace = "",
-    instruction: options.Instruction = "",
-    device: options.Device = "",
-    dtype: options.Dtype = "",
-    mode: options.Mode = "",
-    namespace: options.Namespace = "",
-    use_sim_time: options.UseSimTime = None,
     params_file: options.ParamsFile = None,
     settings: options.Settings = None,
-    seconds: Annotated[float, typer.Option(min=0.1, max=600, help="How long to count messages.")] = 3,
-    pictures: Annotated[Path, typer.Option(help="Where to save what the model sees.")] = Path("runs/check"),
+    seconds: Annotated[float, typer.Option(min=0.1, max=600, help="Seconds for which messages are counted.")] = 3,
+    pictures: Annotated[Path, typer.Option(help="Folder for the images that the model sees.")] = Path("runs/check"),
     as_json: options.Json = False,
+    **node_options: Any,
 ) -> None:
-    """Compare the running robot with a profile and a checkpoint. Moves nothing; exits with 1 on a fault.
+    """Check a running robot against a profile and a checkpoint.
 
-    It takes the node's parameters, and --ros-args may follow.
+    Nothing moves. The exit status is 1 if a fault is found. It takes the node's parameters, and --ros-args may follow
+    the options.
     """
-    given = options.given(locals())
+    given = options.node_arguments(settings, params_file=params_file, **node_options)
 
     from rich.console import Console
     from rich.table import Table
 
     from flower_vla_ros.control.parameters import resolve
     from flower_vla_ros.robots.profile import load_profile
-    from flower_vla_ros.ros.node import command_line_parameters
+    from flower_vla_ros.ros.parameters import collect_parameters
     from flower_vla_ros.ros.preflight import check_graph
     from flower_vla_ros.ros.runtime import ros_context
 
     with ros_context(ros_arguments()):
-        given = command_line_parameters() | given
+        given = collect_parameters(given)
         if not given.get("robot"):
             raise FlowerError("No robot is given. Pass --robot with a shipped profile's name or a profile's path.")
         parameters = resolve(given)

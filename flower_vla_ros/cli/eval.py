@@ -9,33 +9,40 @@ from typer import Option
 from flower_vla_ros.cli import options
 
 
+@options.with_parameters(*options.MODEL_OPTIONS, "mode")
 def command(
     task: Annotated[
         list[str] | None,
         Option(
-            help="bimanual-pick (the default), arm-pick, a LIBERO suite such as libero_10, or one of its tasks such as "
-            "libero_10-3. May be repeated."
+            help="Task to run: bimanual-pick (the default), arm-pick, a LIBERO suite such as libero_10, or one of its "
+            "tasks such as libero_10-3. May be repeated."
         ),
     ] = None,
-    checkpoint: Annotated[str, Option(help="A hub id, a folder, a file, ws://host:port, demo, or expert.")] = "demo",
-    episodes: Annotated[int, Option(min=1, max=100_000, help="For each task.")] = 50,
-    seed: Annotated[int, Option(min=0, help="Of the layouts and the sampler's noise.")] = 0,
-    via: Annotated[str, Option(help="direct, or ros: through the policy node, in lockstep.")] = "direct",
-    action_space: options.ActionSpace = "",
-    mode: options.Mode = "auto",
-    delay_ms: Annotated[float, Option(help="Simulated time that each prediction takes.")] = 0,
-    wrong_instruction: Annotated[bool, Option("--wrong-instruction", help="Name another cube.")] = False,
+    checkpoint: Annotated[
+        str, Option(help="Policy to evaluate: a Hugging Face id, a folder, a file, ws://host:port, demo, or expert.")
+    ] = "demo",
+    episodes: Annotated[int, Option(min=1, max=100_000, help="Number of episodes for each task.")] = 50,
+    seed: Annotated[int, Option(min=0, help="Seed of the scenes and of the sampler's noise.")] = 0,
+    via: Annotated[
+        str, Option(help="How the policy is connected: direct, or ros to go through the policy node in lockstep.")
+    ] = "direct",
+    delay_ms: Annotated[float, Option(help="Milliseconds of simulated time that each prediction takes.")] = 0,
+    wrong_instruction: Annotated[
+        bool, Option("--wrong-instruction", help="Tell the policy to pick another cube than the one that is scored.")
+    ] = False,
     blank_cameras: Annotated[bool, Option("--blank-cameras", help="Show the policy black images.")] = False,
-    preset: options.Preset = "",
-    stats: options.Stats = "",
-    device: options.Device = "",
-    dtype: options.Dtype = "",
-    workers: Annotated[int, Option(min=0, max=256, help="Processes; 0 is one a core for demo and expert, else 1.")] = 0,
-    output: Annotated[Path | None, Option(help="A folder for JSON and videos of failures; resumes its run.")] = None,
+    workers: Annotated[
+        int,
+        Option(min=0, max=256, help="Number of processes. With 0, demo and expert use every core, and others one."),
+    ] = 0,
+    output: Annotated[
+        Path | None, Option(help="Folder for the results and for videos of failures. An interrupted run resumes there.")
+    ] = None,
     as_json: options.Json = False,
+    **policy_options: Any,
 ) -> None:
-    """Measure a policy's success rate over seeded episodes in the simulator."""
-    given = dict(locals())
+    """Measure a policy's success rate in the simulator."""
+    given = options.without_unset(locals() | policy_options) | {"checkpoint": checkpoint}
 
     from rich.console import Console
     from rich.progress import track
@@ -46,7 +53,7 @@ def command(
     from flower_vla_ros.evaluation.rollout import EvalSettings
     from flower_vla_ros.evaluation.runners import expand_tasks
 
-    chosen = {name: given[name] for name in EvalSettings.model_fields if given[name] != "" or name == "checkpoint"}
+    chosen = {name: given[name] for name in EvalSettings.model_fields if name in given}
     conditions = validate(EvalSettings, chosen, "The options")
     tasks = expand_tasks(task or ["bimanual-pick"], episodes, conditions)
     results = Results(output, conditions) if output else None

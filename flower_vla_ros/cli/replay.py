@@ -1,9 +1,9 @@
-"""`flower-vla replay`"""
+"""`flower-vla replay`."""
 
 import json
 from itertools import count
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -16,27 +16,31 @@ from flower_vla_ros.training.settings import Selection
 _PLOT_TYPES = (".png", ".pdf", ".svg")
 
 
+@options.with_parameters(*options.MODEL_OPTIONS)
 def command(
     recording: Annotated[Path, Argument(help="A bag, a LeRobot data set, or a folder of them.")],
     robot: options.Robot,
     checkpoint: options.Checkpoint,
-    preset: options.Preset = "",
-    stats: options.Stats = "",
-    action_space: options.ActionSpace = "",
-    device: options.Device = "",
-    dtype: options.Dtype = "",
     instruction: Instruction = None,
     exclude: Exclude = None,
     include_policy: IncludePolicy = False,
     namespace: Namespace = None,
-    episodes: Annotated[int, Option(min=0, help="How many to replay, from the first on; 0 is all.")] = 3,
-    every: Annotated[int | None, Option(min=1, help="Steps between predictions; by default as on the robot.")] = None,
-    seed: Annotated[int, Option(min=0, help="Of the sampler's noise.")] = 0,
-    plot: Annotated[Path | None, Option(help="A new .png, .pdf or .svg; by default runs/replay-N.png.")] = None,
+    episodes: Annotated[int, Option(min=0, help="Number of episodes to replay, from the first. 0 replays all.")] = 3,
+    every: Annotated[
+        int | None, Option(min=1, help="Number of steps between predictions. The default is the same as on the robot.")
+    ] = None,
+    seed: Annotated[int, Option(min=0, help="Seed of the sampler's noise.")] = 0,
+    plot: Annotated[
+        Path | None, Option(help="New .png, .pdf or .svg file for the plot. The default is runs/replay-N.png.")
+    ] = None,
     as_json: options.Json = False,
+    **model_options: Any,
 ) -> None:
-    """Plot a policy's predictions against a recording's commands, and print the errors. Nothing moves."""
-    given = {name: value for name, value in locals().items() if value not in (None, "")}
+    """Compare a policy's predictions with a recording's commands.
+
+    It plots both and prints the errors. Nothing moves.
+    """
+    given = options.without_unset(locals())
 
     from io import BytesIO
 
@@ -54,8 +58,8 @@ def command(
     selection = validate(Selection, {name: given[name] for name in Selection.model_fields if name in given}, "replay")
     profile = load_profile(robot)
     find_recordings([recording])
-    names = ("robot", "checkpoint", "preset", "stats", "action_space", "device", "dtype")
-    policy = options.load(validate(Parameters, {name: given[name] for name in names if name in given}, "replay"))
+    chosen = options.without_unset(model_options | {"robot": robot, "checkpoint": checkpoint})
+    policy = options.load(validate(Parameters, chosen, "replay"))
     if policy is None:
         raise FlowerError("--checkpoint is empty. Pass a folder, a file, a hub id, or demo.")
     replay = Replay(policy, profile, selection, seed)

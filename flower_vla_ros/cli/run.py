@@ -1,34 +1,33 @@
 """`flower-vla run`."""
 
-from typing import Annotated
+import json
+from typing import Annotated, Any
 
-import typer
+from typer import Option
 
 from flower_vla_ros.cli import options, ros_arguments
+from flower_vla_ros.control.parameters import Parameters
+
+_NAMES = tuple(dict.fromkeys(["robot", "checkpoint", "instruction", *options.MODEL_OPTIONS, *Parameters.model_fields]))
 
 
+@options.with_parameters(*_NAMES)
 def command(
-    robot: options.Robot = "",
-    checkpoint: options.Checkpoint = "",
-    preset: options.Preset = "",
-    stats: options.Stats = "",
-    action_space: options.ActionSpace = "",
-    instruction: options.Instruction = "",
-    device: options.Device = "",
-    dtype: options.Dtype = "",
-    mode: options.Mode = "",
-    seed: Annotated[int | None, typer.Option(help="Of the sampler's noise, and of the simulator's scene.")] = None,
-    autostart: Annotated[bool | None, typer.Option(help="Start once, as soon as every input is there.")] = None,
-    dry_run: Annotated[bool | None, typer.Option(help="Hold no command publisher; show what would be sent.")] = None,
-    sim: Annotated[str, typer.Option(help="The simulator to start beside the node: mujoco or gazebo.")] = "",
-    use_sim_time: options.UseSimTime = None,
-    lockstep: Annotated[bool | None, typer.Option(help="The simulator waits for each command.")] = None,
-    namespace: options.Namespace = "",
     params_file: options.ParamsFile = None,
     settings: options.Settings = None,
+    list_arguments: Annotated[bool, Option(hidden=True, help="Print the launch file's arguments as JSON.")] = False,
+    **parameters: Any,
 ) -> None:
-    """Run the policy node; --ros-args may follow. With no robot, the bundled policy drives the bundled simulator."""
-    given = options.given(locals())
+    """Run the policy node.
+
+    Without a robot, the bundled policy drives the bundled simulator. Without a checkpoint, the node passes teleop
+    commands through. --ros-args may follow the options.
+    """
+    if list_arguments:
+        described = {name: Parameters.model_fields[name].description for name in _NAMES}
+        print(json.dumps(described | {"params_file": options.PARAMS_FILE_HELP}))
+        return
+    given = options.node_arguments(settings, params_file=params_file, **parameters)
 
     from flower_vla_ros.bringup import run_node
 

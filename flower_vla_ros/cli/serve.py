@@ -4,44 +4,51 @@ import signal
 import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from flower_vla_ros.cli import options
 
 
+@options.with_parameters(*options.MODEL_OPTIONS)
 def command(
-    checkpoint: Annotated[str, Option(help="A hub id, a folder, a file, or demo.")],
-    preset: options.Preset = "",
-    stats: options.Stats = "",
-    action_space: options.ActionSpace = "",
-    device: options.Device = "",
-    dtype: options.Dtype = "",
-    instruction: Annotated[str, Option(help="For requests that have no prompt, such as ALOHA's.")] = "",
-    host: Annotated[str, Option(help="The address to listen on. Any but loopback needs a token.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
-    token_file: Annotated[Path | None, Option(help="Holds the token; or set FLOWER_VLA_TOKEN.")] = None,
-    tls_cert: Annotated[Path | None, Option(help="A PEM certificate, for wss:// and https://.")] = None,
-    tls_key: Annotated[Path | None, Option(help="Its key, unless that is in the same file.")] = None,
-    allow_origin: Annotated[list[str] | None, Option(help="A site whose pages may connect; may be repeated.")] = None,
-    max_message_mib: Annotated[int, Option(min=1, max=16, help="The largest request.")] = 16,
-    max_connections: Annotated[int, Option(min=1, help="Clients at once, on each replica.")] = 128,
-    max_queue: Annotated[int, Option(min=1, help="Requests that may wait, on each replica.")] = 64,
-    max_batch: Annotated[int, Option(min=1, max=32, help="Requests that are predicted together.")] = 32,
-    replicas: Annotated[int, Option(min=0, max=1024, help="Run this many on Ray Serve; 0 needs no Ray.")] = 0,
-    ray_address: Annotated[str, Option(help="A running Ray cluster to put them on: host:port, or auto.")] = "",
-    gpus_per_replica: Annotated[float | None, Option(min=0, max=1, help="By default 1, if Ray has GPUs.")] = None,
+    checkpoint: Annotated[str, Option(help="Policy to serve: a Hugging Face id, a folder, a file, or demo.")],
+    instruction: Annotated[str, Option(help="Instruction for requests that carry no prompt, such as ALOHA's.")] = "",
+    host: Annotated[str, Option(help="Address to listen on. Any but a loopback address needs a token.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="Port to listen on. With 0, a free one is chosen.")] = 8000,
+    token_file: Annotated[
+        Path | None, Option(help="File that holds the token that clients must send. Or set FLOWER_VLA_TOKEN.")
+    ] = None,
+    tls_cert: Annotated[Path | None, Option(help="PEM certificate with which to serve wss:// and https://.")] = None,
+    tls_key: Annotated[Path | None, Option(help="The certificate's key, unless it is in the same file.")] = None,
+    allow_origin: Annotated[
+        list[str] | None, Option(help="Origin of a web site whose pages may connect. May be repeated.")
+    ] = None,
+    max_message_mib: Annotated[int, Option(min=1, max=16, help="Size of the largest request, in MiB.")] = 16,
+    max_connections: Annotated[int, Option(min=1, help="Number of clients that each replica accepts at once.")] = 128,
+    max_queue: Annotated[int, Option(min=1, help="Number of requests that may wait on each replica.")] = 64,
+    max_batch: Annotated[int, Option(min=1, max=32, help="Largest number of requests predicted together.")] = 32,
+    replicas: Annotated[
+        int, Option(min=0, max=1024, help="Number of replicas to run on Ray Serve. With 0, Ray is not used.")
+    ] = 0,
+    ray_address: Annotated[str, Option(help="Running Ray cluster for the replicas: host:port, or auto.")] = "",
+    gpus_per_replica: Annotated[
+        float | None, Option(min=0, max=1, help="Share of a GPU for each replica. The default is 1 if Ray has GPUs.")
+    ] = None,
+    **model_options: Any,
 ) -> None:
-    """Serve a policy to the node, and to openpi's and OpenVLA's clients. Needs no ROS."""
+    """Serve a policy over the network.
+
+    The node, openpi's clients and OpenVLA's clients can connect to it. It does not need ROS.
+    """
     from flower_vla_ros.serving.server import bind, run_server
     from flower_vla_ros.serving.settings import checked_settings
     from flower_vla_ros.serving.warm_up import load
 
-    model = {"preset": preset, "stats": stats, "action_space": action_space, "device": device, "dtype": dtype}
     settings = checked_settings(
         checkpoint=checkpoint,
-        load_options={name: value for name, value in model.items() if value},
+        load_options=options.without_unset(model_options),
         instruction=instruction or None,
         host=host,
         port=port,

@@ -13,22 +13,28 @@ from flower_vla_ros.errors import FlowerError
 
 
 def command(
-    task: Annotated[str, Option(help="bimanual-pick or arm-pick.")] = "bimanual-pick",
-    gazebo: Annotated[bool, Option("--gazebo", help="In Gazebo, not MuJoCo; implies --clock.")] = False,
-    seed: Annotated[int, Option(help="Gives the same layouts, in the same order, as in `eval`.")] = 0,
-    width: Annotated[int, Option(help="Of the camera images, in pixels.")] = 320,
-    height: Annotated[int, Option(help="Of the camera images, in pixels.")] = 240,
-    camera_rate_hz: Annotated[float, Option(help="Frames a second from each camera.")] = 30,
+    task: Annotated[str, Option(help="Task to simulate: bimanual-pick or arm-pick.")] = "bimanual-pick",
+    gazebo: Annotated[bool, Option("--gazebo", help="Use Gazebo instead of MuJoCo. This implies --clock.")] = False,
+    seed: Annotated[int, Option(help="Seed of the scenes. It gives the same scenes in the same order as in eval.")] = 0,
+    width: Annotated[int, Option(help="Width of the camera images, in pixels.")] = 320,
+    height: Annotated[int, Option(help="Height of the camera images, in pixels.")] = 240,
+    camera_rate_hz: Annotated[float, Option(help="Frames per second from each camera.")] = 30,
     episodes: Annotated[
-        int | None, Option(help="Reset after each success or time limit, and exit after this many; 0 never exits.")
+        int | None,
+        Option(help="Reset after each success or time limit, and exit after this many episodes. 0 never exits."),
     ] = None,
-    clock: Annotated[bool, Option("--clock", help="Publish /clock, and stamp with it.")] = False,
-    lockstep: Annotated[bool, Option("--lockstep", help="Wait for each command; implies --clock.")] = False,
-    real_time_factor: Annotated[float, Option(help="Simulated seconds a second; needs --clock.")] = 1,
-    gif: Annotated[Path | None, Option(help="At exit, write the first minute of motion to this file.")] = None,
+    clock: Annotated[bool, Option("--clock", help="Publish /clock, and stamp messages with simulation time.")] = False,
+    lockstep: Annotated[
+        bool, Option("--lockstep", help="Wait for each command from the policy node. This implies --clock.")
+    ] = False,
+    real_time_factor: Annotated[float, Option(help="Simulated seconds per real second. This needs --clock.")] = 1,
+    gif: Annotated[Path | None, Option(help="At exit, write the first minute of motion to this GIF file.")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Run a simulated robot as a ROS 2 node; --ros-args may follow."""
+    """Run a simulated robot as a ROS 2 node.
+
+    --ros-args may follow the options.
+    """
     given = dict(locals(), clock=clock or gazebo)
     if gazebo and gif:
         raise FlowerError("Only MuJoCo draws a GIF. Drop --gif, and record overview_camera/image_raw.")

@@ -1,62 +1,148 @@
-"""The node's parameters, each declared once, and what follows from those that were given."""
+"""Declares each parameter of the node once. The command-line options and the launch arguments are derived from it.
+
+`flower-vla --help` imports this module, so it must not import NumPy.
+"""
 
 from collections.abc import Iterable, Mapping
-from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from flower_vla_ros.common.config_files import read_yaml, validate
+from flower_vla_ros.common.config_files import StrictModel, validate
 from flower_vla_ros.common.limits import MAX_INSTRUCTION_CHARACTERS
-from flower_vla_ros.control.scheduler import Schedule
 from flower_vla_ros.errors import FlowerError
 
 NODE_NAME = "flower_vla"
 DEMO_NAMESPACE = "flower_demo"
 LOCKSTEP_DEADLINE_S = 600
-"""For a server's answer, where a simulator waits for it."""
+"""How long to wait for a server's answer when the simulator waits for it too."""
+
+Mode = Literal["auto", "sync", "async", "average", "rtc"]
+_OptionalText = Annotated[str | None, BeforeValidator(lambda text: None if text == "" else text)]
 
 
-class Parameters(Schedule):
-    """An empty text means that the checkpoint, its preset or the machine decides."""
+class ModelOptions(StrictModel):
+    """The options of every command that loads a checkpoint. The checkpoint or the machine decides those left unset."""
 
+    preset: _OptionalText = Field(
+        None, description="Name of the published checkpoint that this one is a copy or a fine-tune of."
+    )
+    stats: _OptionalText = Field(
+        None, description="Name of one of the checkpoint's sets of action statistics, or a file that holds them."
+    )
+    action_space: _OptionalText = Field(
+        None, description="Action space to use if the checkpoint has several: joint_single, eef_delta or bimanual_nav."
+    )
+    device: _OptionalText = Field(
+        None, description="Device to run the model on: cuda, cuda:1 or cpu. The default is a GPU, if there is one."
+    )
+    dtype: _OptionalText = Field(
+        None, description="Precision of the model: float32 or bfloat16. The default is the fastest on the device."
+    )
+    fast: bool | None = Field(
+        None, description="Use the fast path. With false, the model runs eagerly, as in training."
+    )
+    compile: bool | None = Field(
+        None,
+        description="Compile the model's blocks on a GPU. By default this is tried, and skipped with a warning if it "
+        "fails.",
+    )
+    kernels: bool | None = Field(None, description="Use the fused Triton kernels on a GPU. By default they are off.")
+
+    def load_options(self) -> dict[str, Any]:
+        """The options that are set, as keywords for `load_policy`."""
+        return self.model_dump(include=set(ModelOptions.model_fields), exclude_none=True)
+
+
+class ServerOptions(StrictModel):
+    """How to reach a policy that runs on a server."""
+
+    token_file: str = Field(
+        "", description="File that holds the server's token. By default the token is read from FLOWER_VLA_TOKEN."
+    )
+    ca_file: str = Field("", description="PEM certificate with which to verify a wss:// server.")
+    spec_file: str = Field("", description="File that describes the policy on a stock openpi server.")
+    deadline_s: float = Field(
+        0.0, ge=0, description="Seconds to wait for each answer from a server. With 0, the default of 2 s applies."
+    )
+
+
+class Schedule(StrictModel):
+    """When predictions are made, and how their chunks are joined."""
+
+    mode: Mode = Field(
+        "auto",
+        description="How chunks follow each other. With sync, the robot waits for each prediction. With async, each "
+        "new chunk replaces the current one. With average, overlapping chunks are averaged. With rtc (real-time "
+        "chunking), each chunk continues the last. The default, auto, chooses by the policy and the machine's speed.",
+    )
+    replan_steps: int = Field(
+        0, ge=0, description="Number of policy steps between predictions. With 0, the checkpoint decides."
+    )
+    inference_timeout_s: float = Field(
+        30.0, gt=0, description="Seconds after which a prediction counts as hung, which stops the robot."
+    )
+    seed: int = Field(
+        -1,
+        ge=-1,
+        description="Seed of the sampler's noise, used again after each reset, and of the simulator's scenes. With "
+        "-1, the default, the noise is random.",
+    )
+
+
+class Parameters(ModelOptions, ServerOptions, Schedule):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
-    robot: str = Field("", description="A shipped profile's name, or a profile's path.")
-    checkpoint: str = Field("", description="A hub id, a folder, a file, ws://host:port, or demo.")
-    preset: str = Field("", description="The published checkpoint that this one is a copy or a fine-tune of.")
-    stats: str = Field("", description="One of the checkpoint's sets of action statistics, or a file of them.")
-    action_space: str = Field("", description="joint_single, eef_delta or bimanual_nav, if the checkpoint has several.")
-    instruction: str = Field("", max_length=MAX_INSTRUCTION_CHARACTERS, description="Until one comes on ~/instruction.")
-    device: str = Field("", description="cuda, cuda:1 or cpu. By default a GPU, if there is one.")
-    dtype: str = Field("", description="float32 or bfloat16. By default the fastest that the device has.")
-    token_file: str = Field("", description="Holds a server's token. By default FLOWER_VLA_TOKEN does.")
-    ca_file: str = Field("", description="The PEM certificate that vouches for a wss:// server.")
-    spec_file: str = Field("", description="Describes the policy on a stock openpi server.")
-    deadline_s: float = Field(0.0, ge=0, description="For each answer from a server; 0 takes the default of 2 s.")
-    autostart: bool = Field(False, description="Start once, as soon as every input is there.")
-    dry_run: bool = Field(False, description="Hold no command publisher, and show commands on ~/dry_run.")
-    sim: Literal["", "mujoco", "gazebo"] = Field("", description="The simulator to start beside the node.")
-    use_sim_time: bool = Field(False, description="Follow /clock.")
-    lockstep: bool = Field(False, description="The simulator waits for each command. Implies use_sim_time.")
-    delay_ms: float = Field(0.0, ge=0, le=10_000, description="In lockstep, the simulated time of each prediction.")
+    robot: str = Field("", description="Name of a shipped robot profile, or the path of a profile.")
+    checkpoint: str = Field(
+        "", description="Policy to run: a Hugging Face id, a folder, a file, ws://host:port, or demo."
+    )
+    instruction: str = Field(
+        "",
+        max_length=MAX_INSTRUCTION_CHARACTERS,
+        description="What the robot is to do, until another instruction arrives on ~/instruction.",
+    )
+    autostart: bool = Field(False, description="Start once without a call to ~/start, as soon as all inputs arrive.")
+    dry_run: bool = Field(
+        False, description="Send nothing to the robot. Commands are logged and published on ~/dry_run instead."
+    )
+    sim: Literal["", "mujoco", "gazebo"] = Field(
+        "", description="Simulator to start beside the node: mujoco or gazebo."
+    )
+    use_sim_time: bool = Field(False, description="Take the time from /clock.")
+    lockstep: bool = Field(
+        False,
+        description="Make the simulator wait for each command, so that a slow machine changes no result. This implies "
+        "use_sim_time.",
+    )
+    delay_ms: float = Field(
+        0.0, ge=0, le=10_000, description="Milliseconds of simulated time that each prediction takes in lockstep."
+    )
     namespace: str = Field(
-        "", pattern=r"^/?([A-Za-z_][A-Za-z0-9_]*/?)*$", description="Of the node, and of relative topics."
+        "",
+        pattern=r"^/?([A-Za-z_][A-Za-z0-9_]*/?)*$",
+        description="Namespace of the node and of the profile's relative topics.",
     )
 
     @model_validator(mode="after")
     def _lockstep_fits(self) -> "Parameters":
         if self.delay_ms and not self.lockstep:
-            raise ValueError("delay_ms is simulated only in lockstep. Add lockstep:=true, or drop it.")
+            raise ValueError("delay_ms is simulated only in lockstep. Add lockstep:=true, or remove delay_ms.")
         if self.lockstep and self.sim not in ("", "mujoco"):
-            raise ValueError(f"{self.sim} can't wait for each command. Drop lockstep:=true, or use sim:=mujoco.")
+            raise ValueError(f"{self.sim} can't wait for each command. Remove lockstep:=true, or use sim:=mujoco.")
         return self
 
 
+def is_text(name: str) -> bool:
+    """Whether the parameter holds text, rather than a flag or a number."""
+    field = Parameters.model_fields[name]
+    return isinstance(field.default, str) or field.annotation == str | None
+
+
 def resolve(given: Mapping[str, Any]) -> Parameters:
-    """With no robot, the bundled policy drives the bundled simulator, where it can't disturb a real one."""
+    """Fills in the defaults. Without a robot, they select the bundled simulator, in a namespace of its own."""
     if given.get("sim") == "gazebo":
-        given = {**given, "use_sim_time": True}  # It has no other time to stamp with.
+        given = {**given, "use_sim_time": True}  # Gazebo stamps its messages with simulation time only.
     parameters = validate(Parameters, given, "parameters")
     if parameters.robot:
         return parameters
@@ -67,7 +153,7 @@ def resolve(given: Mapping[str, Any]) -> Parameters:
 
 
 def read_settings(words: Iterable[str]) -> dict[str, Any]:
-    """Parameters written as name:=value. A value is text until its parameter's type converts it."""
+    """Reads arguments of the form name:=value. Each value stays text until its parameter's type converts it."""
     settings = {}
     for word in words:
         name, separator, value = word.partition(":=")
@@ -76,32 +162,3 @@ def read_settings(words: Iterable[str]) -> dict[str, Any]:
             raise FlowerError(f"The argument {word!r} {problem}. Give each once, and quote one that has spaces.")
         settings[name] = value
     return settings
-
-
-def read_parameter_file(path: Path) -> dict[str, Any]:
-    """This node's values in a ROS parameter file. Later sections win, and other nodes' are left alone."""
-    sections = [values for name, values in _sections(read_yaml(path), "", path) if name in ("**", "*", NODE_NAME)]
-    if not sections:
-        raise FlowerError(
-            f"{path} has no section for this node. Begin it with `/**:` and, indented, `ros__parameters:`."
-        )
-    # A blank text is an empty one. Any other blank is an error, or `dry_run:` would quietly mean false.
-    texts = {name for name, field in Parameters.model_fields.items() if field.default == ""}
-    given = (item for section in sections for item in section.items())
-    values = {name: value for name, value in given if value is not None or name not in texts}
-    validate(Parameters, values, path)
-    return values
-
-
-def _sections(tree: Any, node: str, path: Path) -> list[tuple[str, dict[str, Any]]]:
-    found = []
-    for key, branch in tree.items() if isinstance(tree, dict) else ():
-        if key == "ros__parameters" and isinstance(branch, dict):
-            found.append((node.rpartition("/")[2], branch))
-        elif isinstance(branch, dict):
-            found += _sections(branch, str(key), path)
-        elif branch is not None:
-            raise FlowerError(
-                f"{path}: {key!r} would be ignored, as it is not under `ros__parameters:`. Indent it there with spaces."
-            )
-    return found

@@ -4,32 +4,17 @@ import math
 from collections import deque
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
-from pydantic import Field
 
-from flower_vla_ros.common.config_files import StrictModel
+from flower_vla_ros.control.parameters import Mode, Schedule
 from flower_vla_ros.control.plan import Plan
 from flower_vla_ros.control.sensor_buffer import Snapshot
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import ActionChunk, Floats, Policy
 from flower_vla_ros.robots.action_map import ActionMap
 
-Mode = Literal["auto", "sync", "async", "average", "rtc"]
 _LATE_CHUNKS_TO_STOP = 3
-
-
-class Schedule(StrictModel):
-    mode: Mode = Field(
-        "auto",
-        description="sync: hold, predict, play. async: switch to each chunk as it comes. average: the mean of the "
-        "chunks that overlap. rtc: real-time chunking. auto: rtc (async if the policy can't), or sync for one-step "
-        "policies and slow machines.",
-    )
-    replan_steps: int = Field(0, ge=0, description="Steps between predictions; 0 takes them from the checkpoint.")
-    inference_timeout_s: float = Field(30.0, gt=0, description="A prediction that takes longer counts as hung.")
-    seed: int = Field(-1, ge=-1, description="Of the sampler's noise, again after each reset; -1 draws one.")
 
 
 @dataclass(frozen=True, eq=False)

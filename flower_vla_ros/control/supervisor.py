@@ -8,8 +8,9 @@ from typing import Literal, NamedTuple
 from flower_vla_ros.control.grasp_memory import GraspMemory
 from flower_vla_ros.control.limits.command_limiter import CommandLimiter, Measured
 from flower_vla_ros.control.limits.joints import Hits
+from flower_vla_ros.control.parameters import Schedule
 from flower_vla_ros.control.plan import Playback
-from flower_vla_ros.control.scheduler import Request, Schedule, Scheduler
+from flower_vla_ros.control.scheduler import Request, Scheduler
 from flower_vla_ros.control.sensor_buffer import SensorBuffer
 from flower_vla_ros.control.teleop import TeleopGoals
 from flower_vla_ros.errors import FlowerError

@@ -9,7 +9,8 @@ import numpy as np
 from pydantic import Field
 
 from flower_vla_ros.common.config_files import StrictModel
-from flower_vla_ros.control.scheduler import Mode, Request, Schedule
+from flower_vla_ros.control.parameters import Mode, ModelOptions, Schedule
+from flower_vla_ros.control.scheduler import Request
 from flower_vla_ros.control.sensor_buffer import Frame
 from flower_vla_ros.control.supervisor import Now, Supervisor
 from flower_vla_ros.evaluation.environment import Environment, Reading
@@ -19,15 +20,10 @@ from flower_vla_ros.sim.mujoco.world import CLOCK_START_NS
 from flower_vla_ros.sim.video import FILM_RATE_HZ, OVERVIEW_SIZE, VideoFrame
 
 
-class EvalSettings(StrictModel):
+class EvalSettings(ModelOptions):
     """All that decides an episode's outcome, other than its task and number."""
 
     checkpoint: str = "demo"
-    action_space: str | None = None
-    preset: str | None = None
-    stats: str | None = None
-    device: str | None = None
-    dtype: str | None = None
     via: Literal["direct", "ros"] = "direct"
     seed: int = Field(0, ge=0)
     mode: Mode = "auto"

@@ -10,8 +10,7 @@ from unittest.mock import patch
 from rclpy.executors import SingleThreadedExecutor
 
 from flower_vla_ros.common.environment import isolated_environment
-from flower_vla_ros.control.parameters import Parameters
-from flower_vla_ros.control.scheduler import Schedule
+from flower_vla_ros.control.parameters import Parameters, Schedule
 from flower_vla_ros.control.sensor_buffer import Frame
 from flower_vla_ros.control.supervisor import Supervisor
 from flower_vla_ros.errors import FlowerError

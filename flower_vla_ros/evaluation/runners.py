@@ -35,11 +35,11 @@ class Runners:
     def __init__(self, conditions: EvalSettings) -> None:
         self._conditions = conditions
         self._last: tuple[str, Runner] | None = None
-        given = conditions.model_dump(include={"preset", "stats", "device", "dtype"})
+        given = conditions.load_options()
         given |= {"deadline_s": LOCKSTEP_DEADLINE_S} if is_remote(conditions.checkpoint) else {}
 
         def load(**choice: Any) -> Policy:
-            return load_policy(conditions.checkpoint, **given, **choice)
+            return load_policy(conditions.checkpoint, **given | choice)
 
         self._load = lru_cache(maxsize=1)(load)
 

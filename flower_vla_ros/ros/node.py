@@ -6,10 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from rcl_interfaces.msg import ParameterDescriptor
 from rclpy.context import Context
-from rclpy.node import Node
-from rclpy.parameter import Parameter
 from std_msgs.msg import String
 from std_srvs.srv import Trigger
 
@@ -21,7 +18,9 @@ from flower_vla_ros.robots.channels import Values
 from flower_vla_ros.robots.profile import Profile
 from flower_vla_ros.ros.diagnostics import Diagnostics
 from flower_vla_ros.ros.inputs import InputTopics, now
+from flower_vla_ros.ros.logs import LogForwarder
 from flower_vla_ros.ros.outputs import CommandOutputs
+from flower_vla_ros.ros.parameters import declare_parameters, new_node
 from flower_vla_ros.ros.runtime import LATCHED, STEADY, report_publisher
 from flower_vla_ros.ros.visualization import Displays
 from flower_vla_ros.ros.worker import Answer, Worker
@@ -31,24 +30,6 @@ _GRAPH_PERIOD_S = 0.2
 _PATIENCE_S = 3
 _SIMULATOR_START_S = 20
 _SHUT_DOWN = "The node has shut down."
-
-
-def command_line_parameters() -> dict[str, Any]:
-    """Those that `--ros-args` gave. They decide the node's namespace, so they are needed before it exists."""
-    probe = Node(
-        NODE_NAME,
-        automatically_declare_parameters_from_overrides=True,
-        start_parameter_services=False,
-        enable_rosout=False,
-    )
-    given = {name: parameter.value for name, parameter in probe.get_parameters_by_prefix("").items()}
-    probe.destroy_node()
-    return {name: value for name, value in given.items() if not name.startswith(("qos_overrides.", "start_type_desc"))}
-
-
-def new_node(name: str, parameters: Parameters, context: Context | None = None) -> Node:
-    sim_time = Parameter("use_sim_time", value=parameters.use_sim_time)
-    return Node(name, context=context, namespace=parameters.namespace.rstrip("/"), parameter_overrides=[sim_time])
 
 
 class PolicyNode:
@@ -63,10 +44,7 @@ class PolicyNode:
     ) -> None:
         self.node = node = new_node(NODE_NAME, parameters, context)
         self._closed = False
-        for name, field in Parameters.model_fields.items():
-            if not node.has_parameter(name):
-                descriptor = ParameterDescriptor(description=field.description, read_only=True)
-                node.declare_parameter(name, getattr(parameters, name), descriptor, ignore_override=True)
+        declare_parameters(node, parameters)
         self._texts = {
             name: report_publisher(node, String, f"~/{name}", LATCHED)
             for name in ("status", "authority", "active_instruction")
@@ -74,6 +52,7 @@ class PolicyNode:
         self._said: dict[str, str] = {}
         self._say("status", f"stopped: Loading {parameters.checkpoint or 'the profile'}.")
 
+        self._logs = LogForwarder(node.get_logger())
         policy = load()
         spec = policy.spec if policy else None
         simulated = bool(parameters.sim or parameters.use_sim_time)
@@ -135,6 +114,7 @@ class PolicyNode:
             self.worker.close()
         self.node.get_logger().info(self._diagnostics.summary())
         self._outputs.close()
+        self._logs.restore()
         self.node.destroy_node()
 
     def _stop(self, _: Now) -> None:

@@ -18,8 +18,8 @@ from flower_vla_ros.policy import Policy
 from flower_vla_ros.robots.command_topics import GOAL_TYPES, stamp_ns
 from flower_vla_ros.robots.profile import Profile
 from flower_vla_ros.ros.inputs import InputTopics, now
-from flower_vla_ros.ros.node import new_node
 from flower_vla_ros.ros.outputs import CommandOutputs, CommandTopic
+from flower_vla_ros.ros.parameters import new_node
 from flower_vla_ros.ros.runtime import STEADY, spin
 
 _NODE_TOPICS = ("commands", "authority", "active_instruction", "episode")

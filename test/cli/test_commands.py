@@ -104,3 +104,18 @@ def test_ros2_launch_refuses_a_mistyped_argument_but_not_those_of_a_file_that_in
     for file, cause in ((ours, "dryrun is not a known key"), (theirs, "robot is 'nowhere'")):
         command = ["ros2", "launch", file, "robot:=nowhere", "dryrun:=true"]
         assert cause in subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
+
+
+@needs_ros2
+def test_a_launch_file_that_includes_ours_outlives_the_node(graph, tmp_path):
+    ours = Path(__file__).parents[2] / "launch/policy.launch.py"
+    (theirs := tmp_path / "lab.launch.py").write_text(
+        "from launch import LaunchDescription, actions, event_handlers, launch_description_sources as sources\n"
+        "def generate_launch_description():\n"
+        f"    source = sources.PythonLaunchDescriptionSource({str(ours)!r})\n"
+        "    later = actions.TimerAction(period=1.0, actions=[actions.LogInfo(msg='still running')])\n"
+        "    on_exit = actions.RegisterEventHandler(event_handlers.OnProcessExit(on_exit=[later]))\n"
+        "    return LaunchDescription([on_exit, actions.IncludeLaunchDescription(source)])"
+    )
+    launch = subprocess.run(["ros2", "launch", theirs, "robot:=nowhere"], capture_output=True, text=True, timeout=120)
+    assert "still running" in launch.stdout

@@ -1,11 +1,15 @@
-import ast
+import json
 import re
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
+from flower_vla_ros import loading
+from flower_vla_ros.cli import build_app, options
 from flower_vla_ros.common.environment import CONFIG, isolated_environment, transport_environment
-from flower_vla_ros.control.parameters import Parameters, read_parameter_file, read_settings, resolve
+from flower_vla_ros.control.parameter_files import ParameterFile
+from flower_vla_ros.control.parameters import Parameters, read_settings, resolve
 from flower_vla_ros.errors import FlowerError
 
 ROOT = Path(__file__).parents[2]
@@ -53,7 +57,7 @@ def test_a_parameter_file_gives_this_nodes_sections_only(tmp_path):
         "camera:\n  ros__parameters: {exposure: 3}\n"
         "lab:\n  flower_vla:\n    ros__parameters: {seed: 2, instruction: no}\n"
     )
-    parameters = resolve(read_parameter_file(path))
+    parameters = resolve(ParameterFile(path).values("/lab/flower_vla"))
     assert (parameters.robot, parameters.seed, parameters.instruction) == ("ur5e", 2, "no")
 
 
@@ -61,23 +65,24 @@ def test_a_parameter_file_gives_this_nodes_sections_only(tmp_path):
     ("text", "cause"),
     [
         ("/camera:\n  ros__parameters: {}", "has no section for this node"),
+        ("/right/flower_vla:\n  ros__parameters: {}", "this node, /flower_vla. Its sections are .'/right/flower_vla'"),
         ("/**:\n  ros__parameters: {dry_ran: true}", "dry_ran is not"),
     ],
 )
 def test_a_parameter_file_that_would_be_ignored_is_refused(tmp_path, text, cause):
     (path := tmp_path / "policy.yaml").write_text(text)
     with pytest.raises(FlowerError, match=f"{path}.*{cause}"):
-        read_parameter_file(path)
+        ParameterFile(path).values()
 
 
 def test_the_example_parameter_file_moves_nothing():
-    assert resolve(read_parameter_file(CONFIG / "policy.yaml")).dry_run
+    assert resolve(ParameterFile(CONFIG / "policy.yaml").values()).dry_run
 
 
 def test_each_launch_argument_is_a_parameter_and_each_parameter_is_in_the_manual():
-    tree = ast.parse((ROOT / "launch/policy.launch.py").read_text())
-    (arguments,) = [ast.literal_eval(line.value) for line in tree.body if isinstance(line, ast.Assign)]
-    assert arguments.keys() - Parameters.model_fields.keys() == {"params_file"}
+    arguments = json.loads(CliRunner().invoke(build_app(("run",)), ["run", "--list-arguments"]).stdout)
+    assert arguments.keys() == {*Parameters.model_fields, "params_file"}
+    assert all(arguments.values())
     manual = (ROOT / "docs/node.md").read_text()
     assert [name for name in Parameters.model_fields if f"`{name}`" not in manual] == []
 
@@ -92,3 +97,41 @@ def test_a_users_dds_profile_is_kept_except_in_isolation(monkeypatch):
     assert (isolated["FASTRTPS_DEFAULT_PROFILES_FILE"], isolated["ROS_AUTOMATIC_DISCOVERY_RANGE"]) == ("", "LOCALHOST")
     monkeypatch.setenv("ROS_DOMAIN_ID", isolated["ROS_DOMAIN_ID"])
     assert isolated_environment()["ROS_DOMAIN_ID"] != isolated["ROS_DOMAIN_ID"]
+
+
+class LoadedError(Exception):
+    """Carries the keywords that `load_policy` was given."""
+
+
+def refuse_to_load(checkpoint, **keywords):
+    raise LoadedError(keywords)
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [([], {}), (["--no-fast", "--compile", "--no-kernels"], {"fast": False, "compile": True, "kernels": False})],
+)
+@pytest.mark.parametrize(
+    ("command", "loader"),
+    [
+        (["run", "--robot", "sim_arm"], "loading"),
+        (["check", "--robot", "sim_arm"], "loading"),
+        (["eval", "--episodes", "1"], "evaluation.runners"),
+        (["serve", "--port", "0"], "serving.warm_up"),
+    ],
+    ids=["run", "check", "eval", "serve"],
+)
+def test_the_speed_options_reach_load_policy_only_when_they_are_set(monkeypatch, command, loader, words, expected):
+    monkeypatch.setattr(f"flower_vla_ros.{loader}.load_policy", refuse_to_load)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    with pytest.raises(LoadedError) as loaded:
+        CliRunner().invoke(build_app(command[:1]), [*command, "--checkpoint", "demo", *words], catch_exceptions=False)
+    (keywords,) = loaded.value.args
+    assert {name: keywords[name] for name in keywords.keys() & {"fast", "compile", "kernels"}} == expected
+
+
+def test_a_launch_argument_sets_a_speed_option_and_an_empty_text_sets_nothing(monkeypatch):
+    monkeypatch.setattr(loading, "load_policy", refuse_to_load)
+    with pytest.raises(LoadedError) as loaded:
+        options.load(resolve(read_settings(["robot:=ur5e", "checkpoint:=demo", "kernels:=true", "device:="])))
+    assert loaded.value.args == ({"robot": "ur5e", "kernels": True},)

@@ -5,7 +5,8 @@ import pytest
 from flower_vla_ros import FlowerError
 from flower_vla_ros.common.config_files import validate
 from flower_vla_ros.common.environment import CONFIG
-from flower_vla_ros.control.parameters import read_parameter_file, resolve
+from flower_vla_ros.control.parameter_files import ParameterFile
+from flower_vla_ros.control.parameters import resolve
 from flower_vla_ros.models.statistics import Statistics, read_statistics
 
 CLEAN = (CONFIG / "policy.yaml").read_text()
@@ -15,7 +16,7 @@ INSTRUCTION = "pick up the red cube"
 def read(tmp_path, text, encoding="utf-8"):
     path = tmp_path / "mes paramètres.yaml"
     path.write_bytes(text.encode(encoding))
-    return resolve(read_parameter_file(path))
+    return resolve(ParameterFile(path).values())
 
 
 @pytest.mark.parametrize(
@@ -47,6 +48,7 @@ def test_an_instruction_is_what_was_typed(tmp_path, typed):
         (INSTRUCTION, "!careful lift it", "!careful would be dropped.*quote any text"),
         (INSTRUCTION, "[red, cube]", "instruction: found a list"),
         ("dry_run: true", "dry_run:", "dry_run has no value"),
+        ("dry_run: true", "compile:", "compile has no value"),
         ("    dry_run", "---\n    dry_run", "2 documents"),
         ("autostart", "dry_run", "'dry_run' appears twice"),
         ("    dry_run", "  dry_run", "'dry_run' would be ignored"),

@@ -3,7 +3,7 @@
 import numpy as np
 from support.robots import IdealRobot
 
-from flower_vla_ros.control.scheduler import Schedule
+from flower_vla_ros.control.parameters import Schedule
 from flower_vla_ros.control.supervisor import Now, Supervisor
 
 PICTURE = np.zeros((2, 2, 3), np.uint8)
