@@ -6,9 +6,27 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from flower_vla_ros.errors import FlowerError
     from flower_vla_ros.loading import load_policy
-    from flower_vla_ros.policy import ActionChunk, Dimension, Observation, Policy, PolicySpec
+    from flower_vla_ros.policy import (
+        ActionChunk,
+        Dimension,
+        Observation,
+        Policy,
+        PolicyRequest,
+        PolicySpec,
+        Preprocessing,
+    )
 
-__all__ = ["ActionChunk", "Dimension", "FlowerError", "Observation", "Policy", "PolicySpec", "load_policy"]
+__all__ = [
+    "ActionChunk",
+    "Dimension",
+    "FlowerError",
+    "Observation",
+    "Policy",
+    "PolicyRequest",
+    "PolicySpec",
+    "Preprocessing",
+    "load_policy",
+]
 
 
 def __getattr__(name: str) -> Any:

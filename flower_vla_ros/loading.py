@@ -5,8 +5,8 @@ import sys
 from typing import Any
 
 from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.models.families import LoadRequest, find_family
 from flower_vla_ros.models.io.hub import locate
-from flower_vla_ros.models.openvla.files import is_openvla
 from flower_vla_ros.policy import Policy
 
 
@@ -27,13 +27,13 @@ def load_policy(
     robot: str | None = None,
     **options: Any,
 ) -> Policy:
-    """The policy in a folder, a file or a hub repository, on a `ws://` server, or `demo` for the bundled one.
+    """Loads a policy from a folder, a file or a hub repository, or connects to one on a `ws://` server.
 
-    `device` and `dtype` default to the fastest that the machine has. `stats` names one of several sets of action
-    statistics, or a file of them. `preset` says which published checkpoint this is a copy or a fine-tune of;
-    `action_space`, `frequency` and `prompt`, a template with `{instruction}`, override it. Of a checkpoint trained
-    for several robots, the part for the profile named `robot` is preferred. docs/models.md and docs/openvla.md list
-    the other `options`, and docs/serving.md those of a server's client.
+    The checkpoint `demo` is the bundled policy. `device` and `dtype` default to the fastest that the machine has.
+    `stats` names one of several sets of action statistics, or a file of them. `preset` says which published checkpoint
+    this one is a copy or a fine-tune of. `action_space`, `frequency` and `prompt` (a template with `{instruction}`)
+    override the preset. If a checkpoint was trained for several robots, its entries for the profile named `robot` are
+    preferred. docs/models.md and docs/openvla.md list the other `options`, and docs/serving.md those for a server.
     """
     named = {"stats": stats, "preset": preset, "action_space": action_space, "frequency": frequency, "prompt": prompt}
     settings = {name: value for name, value in (named | options).items() if value is not None}
@@ -43,13 +43,8 @@ def load_policy(
         placing = {name: value for name, value in (("device", device), ("dtype", dtype)) if value not in (None, "auto")}
         return connect(os.fspath(checkpoint), settings | placing)
     try:
-        if is_openvla(source := locate(checkpoint)):
-            from flower_vla_ros.models.openvla.load import load_openvla
-
-            return load_openvla(source, device, dtype, settings)
-        from flower_vla_ros.models.flower.load import load_flower
-
-        return load_flower(source, device, dtype, settings | {"robot": robot})
+        source = locate(checkpoint)
+        return find_family(source).load(LoadRequest(source, device, dtype, robot, settings))
     except ModuleNotFoundError as error:
         raise FlowerError(
             f"Running a checkpoint needs {error.name}, which {sys.executable} cannot import. Install the model extra, "

@@ -1,7 +1,7 @@
 """What every policy takes, returns and declares, whether it is FLOWER, OpenVLA or a remote server."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, Literal, Protocol
 
@@ -11,9 +11,9 @@ from pydantic import Field, model_serializer, model_validator
 
 from flower_vla_ros.common.config_files import StrictModel
 from flower_vla_ros.common.limits import MAX_IMAGE_SIDE, MAX_INSTRUCTION_CHARACTERS
-from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.common.resize import Filter, Image, resample
+from flower_vla_ros.errors import FlowerError, NoActionError
 
-Image = NDArray[np.uint8]
 Floats = NDArray[np.floating[Any]]
 
 
@@ -51,7 +51,25 @@ class Dimension(StrictModel):
         return self
 
 
-ADDED_SPEC_FIELDS = ("action_width",)
+class Preprocessing(StrictModel):
+    """What a policy does to the frames of one camera before its network sees them."""
+
+    camera: str
+    height: int = Field(gt=0, description="Height of the network's input, in pixels.")
+    width: int = Field(gt=0)
+    resize: Filter | None = Field(
+        None,
+        description="The filter that stretches a frame to that size, if a caller may apply it beforehand. "
+        "None if the policy needs the frame whole, for example to crop it.",
+    )
+    turn_180: bool = Field(False, description="Whether the policy turns frames by 180 degrees.")
+
+    def resized(self, frames: Image) -> Image:
+        """[..., height, width, 3] frames, made as small as they can be without changing what the network sees."""
+        return resample(frames, self.height, self.width, self.resize) if self.resize else frames
+
+
+ADDED_SPEC_FIELDS = ("action_width", "preprocessing")
 """Version 1 of the checkpoint format and of the server's protocol has no such keys in a spec, and its readers refuse
 unknown ones. So a policy fills these in when it loads, and a spec that lacks them is written without them."""
 
@@ -64,7 +82,7 @@ class PolicySpec(StrictModel):
     state: tuple[Dimension, ...] = Field((), description="What `Observation.state` holds; empty if it is unused.")
     state_range: tuple[tuple[float, float], ...] = Field((), description="Low and high of each, in the training data.")
     cameras: tuple[str, ...] = Field(min_length=1, description="Roles, in the model's order.")
-    image_size: int = Field(gt=0, description="Side of the square that images are stretched to, in pixels.")
+    image_size: int = Field(gt=0, description="Side of the network's images in pixels, unless `preprocessing` differs.")
     frames: int = Field(1, ge=1, description="T: frames from each camera, one period apart, oldest first.")
     rate_hz: float | None = Field(None, gt=0, description="Action steps a second.")
     chunk_length: int = Field(ge=1)
@@ -75,6 +93,14 @@ class PolicySpec(StrictModel):
     action_width: int | None = Field(
         None, gt=0, description="Columns of the action space, valid or not. A profile lists a channel for each."
     )
+    preprocessing: tuple[Preprocessing, ...] = Field((), description="At most one entry for each camera.")
+
+    @model_validator(mode="after")
+    def _preprocesses_its_cameras(self) -> "PolicySpec":
+        named = [entry.camera for entry in self.preprocessing]
+        if len(set(named) & set(self.cameras)) < len(named):
+            raise ValueError(f"preprocessing is for {named}. Give at most one entry for each of {list(self.cameras)}.")
+        return self
 
     @model_serializer(mode="wrap")
     def _without_unset_additions(self, dump: Callable[["PolicySpec"], dict[str, Any]]) -> dict[str, Any]:
@@ -83,6 +109,22 @@ class PolicySpec(StrictModel):
     @property
     def action_names(self) -> tuple[str, ...]:
         return tuple(dimension.name for dimension in self.actions)
+
+    def preprocessing_for(self, camera: str) -> Preprocessing:
+        """A camera without an entry has the size `image_size`, and its frames are needed whole."""
+        for entry in self.preprocessing:
+            if entry.camera == camera:
+                return entry
+        return Preprocessing(camera=camera, height=self.image_size, width=self.image_size)
+
+    def with_square_images(self, resize: Filter | None, *, turn_180: bool = False) -> "PolicySpec":
+        """This spec, declaring that every camera's frames are brought to `image_size` in the same way."""
+        side = self.image_size
+        entries = tuple(
+            Preprocessing(camera=camera, height=side, width=side, resize=resize, turn_180=turn_180)
+            for camera in self.cameras
+        )
+        return self.model_copy(update={"preprocessing": entries})
 
 
 @dataclass(frozen=True)
@@ -100,12 +142,41 @@ class ActionChunk:
     """[steps, valid dimensions], in the training data's units. Row 0 starts at the observation's time."""
     names: tuple[str, ...]
 
+    def check_finite(self) -> None:
+        """Whoever passes actions on to a robot, a client or a report calls this first."""
+        if not np.isfinite(self.actions).all():
+            raise NoActionError(
+                "The policy returned a non-finite action. Check the checkpoint, or set dtype to float32."
+            )
+
+
+@dataclass(frozen=True)
+class PolicyRequest:
+    """Everything that one chunk depends on. `Policy.predict` explains the fields."""
+
+    observation: Observation
+    noise: Floats | None = None
+    prefix: Floats | None = None
+    delay_steps: int = 0
+
+    def resized(self, spec: PolicySpec) -> "PolicyRequest":
+        """The same request, with frames already at the network's size wherever the spec allows that."""
+        images = {role: spec.preprocessing_for(role).resized(image) for role, image in self.observation.images.items()}
+        return replace(self, observation=replace(self.observation, images=images))
+
 
 class Policy(Protocol):
-    """Keeps no state that changes a result."""
+    """Turns observations into chunks of actions. No result depends on an earlier call.
+
+    A model family subclasses this, and implements `spec` and `infer`. Users call `predict` or `predict_batch`.
+    """
 
     @property
     def spec(self) -> PolicySpec: ...
+
+    def infer(self, requests: Sequence[PolicyRequest]) -> list[ActionChunk]:
+        """One chunk for each request. There is at least one, and each has passed `checked_request`."""
+        raise NotImplementedError(f"{type(self).__name__} must implement infer.")
 
     def predict(
         self,
@@ -115,10 +186,11 @@ class Policy(Protocol):
         prefix: ArrayLike | None = None,
         delay_steps: int = 0,
     ) -> ActionChunk:
-        """One chunk.
+        """Predicts one chunk.
 
-        `noise` is the sampler's start, of `spec.noise_shape`. `prefix` is the unplayed rest of the last chunk, in
-        output units, for the new one to continue; its first `delay_steps` rows will have been played on arrival.
+        `noise` is where the sampler starts, and has the shape `spec.noise_shape`. `prefix` is the part of the previous
+        chunk that has not been played, in the units of the output, for the new chunk to continue. `delay_steps` is how
+        many of its rows will have been played when the new chunk arrives.
         """
         return self.predict_batch([observation], noise=[noise], prefix=[prefix], delay_steps=[delay_steps])[0]
 
@@ -131,48 +203,52 @@ class Policy(Protocol):
         delay_steps: Sequence[int] | None = None,
     ) -> list[ActionChunk]:
         """As `predict`, with one entry for each observation. No row depends on another."""
-        ...
+        count, columns = len(observations), list[Sequence[Any]]()
+        for name, values, unset in (("noise", noise, None), ("prefix", prefix, None), ("delay_steps", delay_steps, 0)):
+            if values is not None and len(values) != count:
+                raise FlowerError(f"{name} has {len(values)} entries for {count} observations. Pass one for each.")
+            columns.append([unset] * count if values is None else values)
+        requests = [checked_request(self.spec, *row) for row in zip(observations, *columns, strict=True)]
+        return self.infer(requests) if requests else []
 
-    def model_view(self, image: Image) -> Image:
-        """One [height, width, 3] frame as the network sees it, before normalisation."""
-        ...
-
-
-def batch_rows(
-    observations: Sequence[Observation],
-    noise: Sequence[ArrayLike | None] | None,
-    prefix: Sequence[ArrayLike | None] | None,
-    delay_steps: Sequence[int] | None,
-) -> list[tuple[Observation, ArrayLike | None, ArrayLike | None, int]]:
-    """The arguments of `predict_batch`, as those of one `predict` for each observation."""
-    count, columns = len(observations), list[Sequence[Any]]()
-    for name, values, default in (("noise", noise, None), ("prefix", prefix, None), ("delay_steps", delay_steps, 0)):
-        if values is not None and len(values) != count:
-            raise FlowerError(f"{name} has {len(values)} entries for {count} observations. Pass one for each.")
-        columns.append([default] * count if values is None else values)
-    return list(zip(observations, *columns, strict=True))
+    def model_view(self, image: Image, camera: str | None = None) -> Image:
+        """A frame as the network sees it, before normalisation. `camera` is its role, by default the first."""
+        steps = self.spec.preprocessing_for(camera or self.spec.cameras[0])
+        frame = steps.resized(newest_frame(checked_image(steps.camera, image)))
+        return frame[::-1, ::-1] if steps.turn_180 else frame
 
 
-def checked_frames(observation: Observation, spec: PolicySpec) -> list[Image]:
-    """Each camera's frames as [T, height, width, 3], in the model's order."""
-    views = []
-    for role in spec.cameras:
-        if role not in observation.images:
-            raise FlowerError(
-                f"The observation has the cameras {list(observation.images)}, but the policy needs "
-                f"{list(spec.cameras)}. Add {role!r}."
-            )
-        image = np.asarray(observation.images[role])
-        frames = image[None] if image.ndim == 3 else image
-        if frames.dtype != np.uint8 or frames.ndim != 4 or frames.shape[-1] != 3 or not frames.size:
-            raise FlowerError(
-                f"Image {role!r} is {image.dtype} of shape {image.shape}. "
-                "Pass uint8 RGB, [height, width, 3] or [T, height, width, 3]."
-            )
-        if max(frames.shape[1:3]) > MAX_IMAGE_SIDE:
-            raise FlowerError(f"Image {role!r} has shape {image.shape}. Scale it to {MAX_IMAGE_SIDE} pixels or less.")
-        views.append(frames)
-    return views
+def newest_frame(image: Image) -> Image:
+    """The last [height, width, 3] frame of an image in an observation."""
+    return image if image.ndim == 3 else image[-1]
+
+
+def checked_request(
+    spec: PolicySpec, observation: Observation, noise: Any = None, prefix: Any = None, delay_steps: Any = 0
+) -> PolicyRequest:
+    """A request with only what the policy uses, as arrays of the shapes that its spec declares."""
+    if missing := [role for role in spec.cameras if role not in observation.images]:
+        raise FlowerError(
+            f"The observation has the cameras {list(observation.images)}, but the policy needs "
+            f"{list(spec.cameras)}. Add {missing[0]!r}."
+        )
+    images = {role: checked_image(role, observation.images[role]) for role in spec.cameras}
+    state = checked_array("state", observation.state, (len(spec.state),)) if spec.state else None
+    observation = Observation(images, checked_instruction(observation.instruction), state)
+    return PolicyRequest(observation, _checked_noise(spec, noise), *_checked_prefix(spec, prefix, delay_steps))
+
+
+def checked_image(role: str, image: ArrayLike) -> Image:
+    """`image` as a uint8 array of shape [height, width, 3] or [T, height, width, 3]."""
+    array = np.asarray(image)
+    if array.dtype != np.uint8 or array.ndim not in (3, 4) or array.shape[-1] != 3 or not array.size:
+        raise FlowerError(
+            f"Image {role!r} is {array.dtype} of shape {array.shape}. "
+            "Pass uint8 RGB, [height, width, 3] or [T, height, width, 3]."
+        )
+    if max(array.shape[-3:-1]) > MAX_IMAGE_SIDE:
+        raise FlowerError(f"Image {role!r} has shape {array.shape}. Scale it to {MAX_IMAGE_SIDE} pixels or less.")
+    return array
 
 
 def checked_array(name: str, values: ArrayLike | None, shape: tuple[int | None, ...]) -> Floats:
@@ -191,7 +267,7 @@ def checked_array(name: str, values: ArrayLike | None, shape: tuple[int | None, 
     return array
 
 
-def checked_noise(spec: PolicySpec, noise: ArrayLike | None) -> Floats | None:
+def _checked_noise(spec: PolicySpec, noise: ArrayLike | None) -> Floats | None:
     if noise is None:
         return None
     if spec.noise_shape is None:
@@ -199,8 +275,8 @@ def checked_noise(spec: PolicySpec, noise: ArrayLike | None) -> Floats | None:
     return checked_array("noise", noise, spec.noise_shape)
 
 
-def checked_prefix(spec: PolicySpec, prefix: Any, delay_steps: object) -> tuple[Floats | None, int]:
-    """An empty prefix is none, and no delay is longer than a chunk."""
+def _checked_prefix(spec: PolicySpec, prefix: Any, delay_steps: object) -> tuple[Floats | None, int]:
+    """Returns the prefix, or None if it is empty, and the delay, which is capped at one chunk."""
     if not isinstance(delay_steps, Integral) or delay_steps < 0:
         raise FlowerError(f"delay_steps is {delay_steps!r:.40}. Pass a whole number of steps, 0 or more.")
     if prefix is None or (isinstance(prefix, (list, tuple)) and not prefix) or getattr(prefix, "size", 1) == 0:

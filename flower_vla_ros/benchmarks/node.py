@@ -29,8 +29,7 @@ from flower_vla_ros.bringup import run_node
 from flower_vla_ros.common.environment import isolated_environment
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.loading import load_policy
-from flower_vla_ros.policy import ActionChunk, Observation, Policy, PolicySpec
-from flower_vla_ros.policy import Image as Pixels
+from flower_vla_ros.policy import ActionChunk, Observation, Policy, PolicyRequest, PolicySpec
 from flower_vla_ros.robots.action_map import describe_actions, describe_state
 from flower_vla_ros.robots.channels import BASE
 from flower_vla_ros.robots.command_topics import stamp_ns
@@ -58,23 +57,20 @@ class _Turning(Policy):
         }
         self._spec = model.spec.model_copy(
             update={"action_space": space, "cameras": cameras, "rate_hz": 30, "continues_prefix": rtc, **meanings}
-        )
+        ).with_square_images(model.spec.preprocessing[0].resize)
 
     @property
     def spec(self) -> PolicySpec:
         return self._spec
 
-    def predict_batch(self, observations: Sequence[Observation], **_: Any) -> list[ActionChunk]:
-        (observation,), model = observations, self._model
+    def infer(self, requests: Sequence[PolicyRequest]) -> list[ActionChunk]:
+        observation, model = requests[0].observation, self._model
         images = dict(zip(model.spec.cameras, observation.images.values(), strict=True))
         began = time.perf_counter()
         model.predict(Observation(images, observation.instruction, np.zeros(len(model.spec.state))))
         self._durations.put(time.perf_counter() - began)
         row = [*np.asarray(observation.state), 0, _TURN_RAD_S]
         return [ActionChunk(np.tile(row, (self.spec.chunk_length, 1)), self.spec.action_names)]
-
-    def model_view(self, image: Pixels) -> Pixels:
-        return self._model.model_view(image)
 
 
 def _run_node(robot: Path, checkpoint: Path, options: dict[str, Any], durations: Any, rtc: bool) -> None:

@@ -17,9 +17,8 @@ from rich.console import Console
 from flower_vla_ros.benchmarks import BenchSettings, Report, in_new_process, percentiles_ms, processor
 from flower_vla_ros.benchmarks.model import DEFAULT_RUNS, write_checkpoint
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.policy import ActionChunk, Image, Observation, Policy, PolicySpec
+from flower_vla_ros.policy import ActionChunk, Observation, Policy, PolicyRequest, PolicySpec
 from flower_vla_ros.remote.client import ClientOptions, RemotePolicy
-from flower_vla_ros.remote.protocol import Query
 from flower_vla_ros.serving import settings as serving
 from flower_vla_ros.serving.server import bind, run_server
 from flower_vla_ros.serving.warm_up import Hosted, load, powers_of_two
@@ -39,17 +38,14 @@ class _Instant(Policy):
     def spec(self) -> PolicySpec:
         return self._spec
 
-    def predict_batch(self, observations: Sequence[Observation], **_: Any) -> list[ActionChunk]:
-        return [self._chunk] * len(observations)
-
-    def model_view(self, image: Image) -> Image:
-        return image
+    def infer(self, requests: Sequence[PolicyRequest]) -> list[ActionChunk]:
+        return [self._chunk] * len(requests)
 
 
 def _serve(settings: serving.ServerSettings, instant: PolicySpec | None, pipe: Connection) -> None:
     try:
         if instant:
-            hosted, facts = Hosted(_Instant(instant), "bilinear", turns_frames=False), {}
+            hosted, facts = Hosted(_Instant(instant.with_square_images("bilinear"))), {}
         else:
             import torch
 
@@ -86,14 +82,16 @@ def _server(
         process.join()
 
 
-def _query(spec: PolicySpec, instruction: str, settings: BenchSettings) -> Query:
+def _query(spec: PolicySpec, instruction: str, settings: BenchSettings) -> PolicyRequest:
     shape, prefix = (spec.frames, settings.camera_height, settings.camera_width, 3), settings.prefix
     images = {role: np.random.default_rng(0).integers(0, 256, shape, np.uint8) for role in spec.cameras}
     rest = np.zeros((spec.chunk_length // 2, len(spec.actions))) if prefix else None
-    return Query(Observation(images, instruction, np.zeros(len(spec.state))), prefix=rest, delay_steps=int(prefix))
+    return PolicyRequest(
+        Observation(images, instruction, np.zeros(len(spec.state))), prefix=rest, delay_steps=int(prefix)
+    )
 
 
-def _measure(name: str, url: str, query: Query, clients: int, runs: int) -> dict[str, Any]:
+def _measure(name: str, url: str, query: PolicyRequest, clients: int, runs: int) -> dict[str, Any]:
     """Each client asks again as soon as it has its answer."""
     together = threading.Barrier(clients)
 

@@ -5,10 +5,10 @@ from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
-from flower_vla_ros.policy import Image
-
+Image = NDArray[np.uint8]
 Filter = Literal["bilinear", "lanczos"]
 LANCZOS_RADIUS = 3
 

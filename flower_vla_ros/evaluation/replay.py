@@ -103,10 +103,12 @@ class Replay:
     def _compare(self, sample: Sample, description: str | None) -> Comparison:
         mapping, shape = self.mapping, self._policy.spec.noise_shape
         noise = self._random.standard_normal(shape, np.float32) if shape else None
-        actions = self._policy.predict(sample.snapshot.observation(sample.instruction), noise=noise).actions
-        if not np.isfinite(actions).all():
-            raise FlowerError(f"The policy returned a non-finite action in {sample.episode}. Try --dtype float32.")
-        predicted = mapping.to_robot(actions)[: len(sample.rows)]
+        chunk = self._policy.predict(sample.snapshot.observation(sample.instruction), noise=noise)
+        try:
+            chunk.check_finite()
+        except FlowerError as error:
+            raise FlowerError(f"{sample.episode}: {error}") from None
+        predicted = mapping.to_robot(chunk.actions)[: len(sample.rows)]
         if deltas := {name: mapping.channels.index(name) for name in TWIST if name in mapping.channels}:
             orientation = self._orientation(sample, description)
             for row in predicted:

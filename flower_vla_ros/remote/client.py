@@ -6,17 +6,23 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 from pydantic import Field
 
 from flower_vla_ros.common.config_files import StrictModel, validate
-from flower_vla_ros.common.resize import stretch
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.policy import ActionChunk, Image, Observation, Policy, PolicySpec, batch_rows, checked_frames
+from flower_vla_ros.policy import (
+    ActionChunk,
+    Image,
+    Policy,
+    PolicyRequest,
+    PolicySpec,
+    checked_image,
+    newest_frame,
+)
 from flower_vla_ros.remote.codec import pack
 from flower_vla_ros.remote.connection import Link
 from flower_vla_ros.remote.openpi_spec import read_spec_file
-from flower_vla_ros.remote.protocol import VERSION_KEY, Metadata, Query, checked_query, read_token
+from flower_vla_ros.remote.protocol import VERSION_KEY, Metadata, read_token, request_message, with_served_frames
 
 
 class ClientOptions(StrictModel):
@@ -37,7 +43,7 @@ class _Greetings:
             raise FlowerError("it does not describe its policy. For a stock openpi server, set spec_file.")
         metadata = validate(Metadata, fields, "its metadata")
         self.first = self.first or metadata
-        if (metadata.spec, metadata.resize) != (self.first.spec, self.first.resize):
+        if not metadata.has_policy_of(self.first):
             raise FlowerError("it now serves another kind of policy. Bring the first one back, or restart this client.")
 
 
@@ -53,9 +59,11 @@ class RemotePolicy(Policy):
             deadline_s=options.deadline_s,
         )
         self._metadata = greetings.first
-        described = self._stock or self._metadata
-        assert described
-        self._spec = described.spec
+        if self._stock:
+            self._spec = self._stock.spec
+        else:
+            assert self._metadata
+            self._spec = self._metadata.policy_spec
         self.policy_timing: Any = None
         """What the server said of the last prediction."""
         weakref.finalize(self, self._link.close)
@@ -73,38 +81,28 @@ class RemotePolicy(Policy):
     def close(self) -> None:
         self._link.close()
 
-    def model_view(self, image: Image) -> Image:
-        """As it is sent, which is whole if the server's policy has image steps of its own."""
-        frame = checked_frames(Observation(dict.fromkeys(self.spec.cameras, image), ""), self.spec)[0][-1]
-        if self._stock:
-            return self._stock.view(frame)
-        method = self._metadata and self._metadata.resize
-        return stretch(frame, self.spec.image_size, method) if method else frame
+    def model_view(self, image: Image, camera: str | None = None) -> Image:
+        """The frame as it is sent. That is the whole frame if the server's policy has image steps of its own."""
+        steps = self.spec.preprocessing_for(camera or self.spec.cameras[0])
+        frame = newest_frame(checked_image(steps.camera, image))
+        return self._stock.view(frame) if self._stock else steps.resized(frame)
 
-    def predict_batch(
-        self,
-        observations: Sequence[Observation],
-        *,
-        noise: Sequence[ArrayLike | None] | None = None,
-        prefix: Sequence[ArrayLike | None] | None = None,
-        delay_steps: Sequence[int] | None = None,
-    ) -> list[ActionChunk]:
-        rows = batch_rows(observations, noise, prefix, delay_steps)
-        return [self._ask(checked_query(self.spec, *row)) for row in rows]
+    def infer(self, requests: Sequence[PolicyRequest]) -> list[ActionChunk]:
+        return [self._ask(with_served_frames(request, self.spec)) for request in requests]
 
-    def _request(self, query: Query) -> bytes:
+    def _message(self, request: PolicyRequest) -> bytes:
         if self._stock:
-            return pack(self._stock.message(query))
+            return pack(self._stock.message(request))
         assert self._metadata
-        request = pack(query.stretched(self.spec.image_size, self._metadata.resize).message())
-        if len(request) > (limit := self._metadata.max_message_bytes):
+        message = pack(request_message(request.resized(self.spec)))
+        if len(message) > (limit := self._metadata.max_message_bytes):
             raise FlowerError(
-                f"{self._link.url} takes {limit} bytes, and this request has {len(request)}. Use smaller images."
+                f"{self._link.url} takes {limit} bytes, and this request has {len(message)}. Use smaller images."
             )
-        return request
+        return message
 
-    def _ask(self, query: Query) -> ActionChunk:
-        reply = self._link.exchange(self._request(query))
+    def _ask(self, request: PolicyRequest) -> ActionChunk:
+        reply = self._link.exchange(self._message(request))
         self.policy_timing, actions = reply.get("policy_timing"), reply.get("actions")
         steps, width = self.spec.chunk_length, len(self.spec.actions)
         if not (

@@ -8,8 +8,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
 
 from flower_vla_ros.common.config_files import StrictModel, read_yaml, validate
 from flower_vla_ros.common.resize import resample
-from flower_vla_ros.policy import Image, PolicySpec
-from flower_vla_ros.remote.protocol import Query
+from flower_vla_ros.policy import Image, PolicyRequest, PolicySpec
 
 
 class StockServer(StrictModel):
@@ -30,14 +29,16 @@ class StockServer(StrictModel):
             raise ValueError(f"image_keys has {list(self.image_keys)}. Give one key for each of {list(spec.cameras)}.")
         if spec.noise_shape or spec.continues_prefix or spec.frames != 1:
             raise ValueError("An openpi server takes one frame, no noise and no prefix. Remove those keys from spec.")
+        if spec.preprocessing:
+            raise ValueError("spec has preprocessing. Remove it, and use image_size, pad and turn_180 instead.")
         if {place for key in self.state_keys for place in self._places(key)} != set(range(len(spec.state))):
             raise ValueError(f"state_keys must send the {len(spec.state)} places of spec.state, counted from 0.")
         if clashes := [key for key in keys if sum(f"{other}.".startswith(f"{key}.") for other in keys) > 1]:
             raise ValueError(f"The key {clashes[0]!r} is used twice. Give each image and state its own.")
         return self
 
-    def message(self, query: Query) -> dict[str, Any]:
-        seen = query.observation
+    def message(self, request: PolicyRequest) -> dict[str, Any]:
+        seen = request.observation
         values: dict[str, Any] = {key: np.asarray(seen.state)[self._places(key)] for key in self.state_keys}
         for role, key in self.image_keys.items():
             view = self.view(seen.images[role])

@@ -1,30 +1,26 @@
 """What our server and our client say to each other within openpi's protocol."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import ConfigDict, model_validator
 
 from flower_vla_ros.common.config_files import StrictModel, read_bytes
-from flower_vla_ros.common.resize import Filter, stretch
+from flower_vla_ros.common.resize import Filter
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import (
     ADDED_SPEC_FIELDS,
-    Floats,
     Observation,
+    PolicyRequest,
     PolicySpec,
-    checked_array,
-    checked_frames,
-    checked_instruction,
-    checked_noise,
-    checked_prefix,
+    checked_request,
 )
 
 TOKEN_VARIABLE = "FLOWER_VLA_TOKEN"
 VERSION_KEY = "flower_vla_protocol"
-QUERY_KEYS = ("cameras", "prompt", "state", "noise", "prefix", "delay_steps")
+REQUEST_KEYS = ("cameras", "prompt", "state", "noise", "prefix", "delay_steps")
 
 
 class Metadata(StrictModel):
@@ -35,8 +31,24 @@ class Metadata(StrictModel):
     flower_vla_protocol: Literal[1] = 1
     spec: PolicySpec
     resize: Filter | None
-    """The filter with which the policy stretches frames; None if it has other steps, and needs them whole."""
+    """The filter that stretches every frame to `image_size`, if there is one. Newer clients read `preprocessing`."""
     max_message_bytes: int
+
+    @classmethod
+    def of(cls, spec: PolicySpec, max_message_bytes: int) -> "Metadata":
+        cameras = [spec.preprocessing_for(role) for role in spec.cameras]
+        filters = {one.resize if one.height == one.width == spec.image_size else None for one in cameras}
+        return cls(spec=spec, resize=filters.pop() if len(filters) == 1 else None, max_message_bytes=max_message_bytes)
+
+    @property
+    def policy_spec(self) -> PolicySpec:
+        """The spec with its preprocessing, which an earlier server states only as `resize`."""
+        return self.spec if self.spec.preprocessing or not self.resize else self.spec.with_square_images(self.resize)
+
+    def has_policy_of(self, other: "Metadata") -> bool:
+        """Whether both describe the same kind of policy. A newer field counts only if both servers state it."""
+        ours, theirs = self.spec.model_dump(), other.spec.model_dump()
+        return self.resize == other.resize and all(ours[key] == theirs[key] for key in ours.keys() & theirs.keys())
 
     def message(self) -> dict[str, Any]:
         """The spec's newer fields travel beside it, where a client that does not know them ignores them."""
@@ -51,42 +63,26 @@ class Metadata(StrictModel):
         return fields | {"spec": fields["spec"] | {key: fields[key] for key in ADDED_SPEC_FIELDS if key in fields}}
 
 
-@dataclass(frozen=True)
-class Query:
-    """All that one answer depends on."""
-
-    observation: Observation
-    noise: Floats | None = None
-    prefix: Floats | None = None
-    delay_steps: int = 0
-
-    def message(self) -> dict[str, Any]:
-        seen = self.observation
-        values = (seen.images, seen.instruction, seen.state, self.noise, self.prefix, self.delay_steps)
-        return {key: value for key, value in zip(QUERY_KEYS, values, strict=True) if value is not None}
-
-    def stretched(self, size: int, method: Filter | None) -> "Query":
-        if method is None:
-            return self
-        seen = self.observation
-        images = {role: stretch(frames, size, method) for role, frames in seen.images.items()}
-        return Query(Observation(images, seen.instruction, seen.state), self.noise, self.prefix, self.delay_steps)
+def request_message(request: PolicyRequest) -> dict[str, Any]:
+    seen = request.observation
+    values = (seen.images, seen.instruction, seen.state, request.noise, request.prefix, request.delay_steps)
+    return {key: value for key, value in zip(REQUEST_KEYS, values, strict=True) if value is not None}
 
 
-def checked_query(
-    spec: PolicySpec, observation: Observation, noise: Any = None, prefix: Any = None, delay_steps: Any = 0
-) -> Query:
-    """Only what the policy uses, in the shapes that it declares, so that any two queries can share a batch."""
-    images = {}
-    for role, frames in zip(spec.cameras, checked_frames(observation, spec), strict=True):
-        if len(frames) not in (1, spec.frames):
-            raise FlowerError(f"Image {role!r} has {len(frames)} frames. The policy takes {spec.frames}; send as many.")
-        images[role] = frames[0] if len(frames) == 1 else frames
-    state = checked_array("state", observation.state, (len(spec.state),)) if spec.state else None
-    noise = checked_noise(spec, noise)
-    prefix, delay_steps = checked_prefix(spec, prefix, delay_steps)
-    instruction = checked_instruction(observation.instruction)
-    return Query(Observation(images, instruction, state), noise, prefix, delay_steps)
+def with_served_frames(request: PolicyRequest, spec: PolicySpec) -> PolicyRequest:
+    """A server takes one frame from each camera, or `spec.frames` of them, so that any requests can share a batch."""
+    images = dict(request.observation.images)
+    for role, image in request.observation.images.items():
+        if image.ndim == 4 and len(image) == 1:
+            images[role] = image[0]
+        elif image.ndim == 4 and len(image) != spec.frames:
+            raise FlowerError(f"Image {role!r} has {len(image)} frames. The policy takes {spec.frames}; send as many.")
+    return replace(request, observation=replace(request.observation, images=images))
+
+
+def served_request(spec: PolicySpec, observation: Observation, *sampling: Any) -> PolicyRequest:
+    """Checks what a client sent. `sampling` is its noise, prefix and delay_steps, as far as it has them."""
+    return with_served_frames(checked_request(spec, observation, *sampling), spec)
 
 
 def read_token(path: Path | None) -> str | None:

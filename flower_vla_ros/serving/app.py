@@ -17,9 +17,9 @@ from starlette.types import Message
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.policy import Policy
+from flower_vla_ros.policy import Policy, PolicyRequest, PolicySpec
 from flower_vla_ros.remote.codec import pack, unpack
-from flower_vla_ros.remote.protocol import Metadata, Query
+from flower_vla_ros.remote.protocol import Metadata
 from flower_vla_ros.serving.access import Gate, RefusedError
 from flower_vla_ros.serving.batching import Answer, Batcher
 from flower_vla_ros.serving.metrics import Metrics
@@ -52,7 +52,7 @@ class _Service:
         self._batcher = Batcher(settings, self._metrics)
         # On the thread that will predict, since thread pools and GPU library handles belong to one.
         self._batcher.thread.submit(hosted.warm_up, settings.instruction).result()
-        metadata = Metadata(spec=self._spec, resize=hosted.resize, max_message_bytes=settings.max_message_bytes)
+        metadata = Metadata.of(self._spec, settings.max_message_bytes)
         self._greeting = pack(metadata.message())
 
     async def health(self, _: Request) -> Response:
@@ -73,7 +73,7 @@ class _Service:
                 act = await asyncio.to_thread(read_act, body, self._hosted.policy, stats)
                 gone = asyncio.ensure_future(request.receive())
                 try:
-                    answer = await _unless_gone(self._answer(act.policy, act.query, began), gone)
+                    answer = await _unless_gone(self._answer(act.policy, act.request, began), gone)
                 finally:
                     gone.cancel()
                 return JSONResponse(act.reply(answer.actions))
@@ -116,9 +116,7 @@ class _Service:
         if data is None:
             raise FlowerError("The message is text. Send one binary msgpack map, as openpi does.")
         self._check_size(len(data))
-        query, convert = translate(
-            unpack(data), self._spec, instruction=self._settings.instruction, turns_frames=self._hosted.turns_frames
-        )
+        query, convert = translate(unpack(data), self._spec, instruction=self._settings.instruction)
         answer = await _unless_gone(self._answer(self._hosted.policy, query, began), incoming)
         timings = {
             "policy_timing": {"infer_ms": answer.inference_s * 1e3},
@@ -126,11 +124,10 @@ class _Service:
         }
         return pack({"actions": convert(answer.actions), **timings})
 
-    async def _answer(self, policy: Policy, query: Query, began: float) -> Answer:
+    async def _answer(self, policy: Policy, query: PolicyRequest, began: float) -> Answer:
         # Frames of one size share a batch and a CUDA graph, and a large one costs the inference thread nothing.
-        side, method = self._spec.image_size, self._hosted.resize if policy is self._hosted.policy else None
-        if method and any(image.shape[-3:-1] != (side, side) for image in query.observation.images.values()):
-            query = await asyncio.to_thread(query.stretched, side, method)
+        if _needs_resizing(query, policy.spec):
+            query = await asyncio.to_thread(query.resized, policy.spec)
         answer = await self._batcher.answer(policy, query)
         self._metrics.requests.labels(200).inc()
         self._metrics.latency.observe(time.perf_counter() - began)
@@ -161,6 +158,11 @@ class _Service:
 
     def _refusal(self, error: FlowerError) -> Response:
         return PlainTextResponse(_printable(error) + "\n", self._count(error))
+
+
+def _needs_resizing(query: PolicyRequest, spec: PolicySpec) -> bool:
+    images = query.observation.images
+    return any(one.resize and images[one.camera].shape[-3:-1] != (one.height, one.width) for one in spec.preprocessing)
 
 
 def _printable(error: FlowerError) -> str:

@@ -3,15 +3,11 @@
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-import numpy as np
-
 from flower_vla_ros.errors import DeviceError, FlowerError
-from flower_vla_ros.policy import ActionChunk, Floats, Policy
-from flower_vla_ros.remote.protocol import Query
+from flower_vla_ros.policy import ActionChunk, Floats, Policy, PolicyRequest
 from flower_vla_ros.serving.access import RefusedError
 from flower_vla_ros.serving.metrics import Metrics
 from flower_vla_ros.serving.settings import ServerSettings
@@ -25,13 +21,13 @@ class Answer:
     inference_s: float
 
 
-def predict_all(policy: Policy, queries: Sequence[Query]) -> list[ActionChunk]:
-    return policy.predict_batch(
-        [query.observation for query in queries],
-        noise=[query.noise for query in queries],
-        prefix=[query.prefix for query in queries],
-        delay_steps=[query.delay_steps for query in queries],
-    )
+def _answer(chunk: ActionChunk, inference_s: float) -> Answer | RefusedError:
+    try:
+        chunk.check_finite()
+    except FlowerError as error:
+        # Other clients than ours would send a NaN straight to the robot.
+        return RefusedError(500, str(error))
+    return Answer(chunk.actions, inference_s)
 
 
 def _refusal(error: Exception, batch_size: int) -> RefusedError:
@@ -47,20 +43,20 @@ class Batcher:
 
     def __init__(self, settings: ServerSettings, metrics: Metrics) -> None:
         self._settings, self._metrics = settings, metrics
-        self._waiting: dict[asyncio.Future[Answer | RefusedError], tuple[Policy, Query]] = {}
+        self._waiting: dict[asyncio.Future[Answer | RefusedError], tuple[Policy, PolicyRequest]] = {}
         self._draining: asyncio.Task[None] | None = None
         self.thread = ThreadPoolExecutor(1, "inference")
         metrics.waiting.set_function(self._waiting.__len__)
 
-    async def answer(self, policy: Policy, query: Query) -> Answer:
-        """Cancelling it takes the query out of the queue."""
+    async def answer(self, policy: Policy, request: PolicyRequest) -> Answer:
+        """Cancelling it takes the request out of the queue."""
         if len(self._waiting) >= self._settings.max_queue:
             raise RefusedError(
                 503,
                 f"The server is busy: {len(self._waiting)} requests wait. Retry, add --replicas or raise --max-queue.",
             )
         future = asyncio.get_running_loop().create_future()
-        self._waiting[future] = (policy, query)
+        self._waiting[future] = (policy, request)
         if self._draining is None or self._draining.done():
             self._draining = asyncio.create_task(self._drain())
         try:
@@ -83,21 +79,19 @@ class Batcher:
                 if not future.done():
                     future.set_result(result)
 
-    def _run(self, policy: Policy, queries: list[Query]) -> list[Answer | RefusedError]:
+    def _run(self, policy: Policy, requests: list[PolicyRequest]) -> list[Answer | RefusedError]:
         began = time.perf_counter()
         try:
-            chunks = predict_all(policy, queries)
+            chunks = policy.infer(requests)
         except Exception as error:
-            failure = _refusal(error, len(queries))
+            failure = _refusal(error, len(requests))
         else:
             seconds = time.perf_counter() - began
-            self._metrics.batch_size.observe(len(queries))
+            self._metrics.batch_size.observe(len(requests))
             self._metrics.inference.observe(seconds)
-            # Other clients than ours would send a NaN straight to the robot.
-            broken = RefusedError(500, "The policy returned a non-finite action. Check it, or try --dtype float32.")
-            return [Answer(one.actions, seconds) if np.isfinite(one.actions).all() else broken for one in chunks]
-        if len(queries) == 1:
+            return [_answer(chunk, seconds) for chunk in chunks]
+        if len(requests) == 1:
             return [failure]
         # Halving finds the request at fault, such as one with an unknown word, and answers the others.
-        half = len(queries) // 2
-        return self._run(policy, queries[:half]) + self._run(policy, queries[half:])
+        half = len(requests) // 2
+        return self._run(policy, requests[:half]) + self._run(policy, requests[half:])

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.policy import Dimension, Floats, Image, Observation, PolicySpec
-from flower_vla_ros.remote.protocol import QUERY_KEYS, Query, checked_query
+from flower_vla_ros.policy import Dimension, Floats, Image, Observation, PolicyRequest, PolicySpec
+from flower_vla_ros.remote.protocol import REQUEST_KEYS, served_request
 
 Message = Mapping[Any, Any]
 Meaning = dict[str, Any]
-Translation = tuple[Query, Callable[[Floats], Floats]]
-"""A query, and what turns the policy's actions into the client's."""
+Translation = tuple[PolicyRequest, Callable[[Floats], Floats]]
+"""A request, and what turns the policy's actions into the client's."""
 
 
 @dataclass(frozen=True)
@@ -57,39 +57,42 @@ OPENVLA = Preset(
 )
 
 
-def translate(message: Message, spec: PolicySpec, *, instruction: str | None, turns_frames: bool) -> Translation:
-    """`instruction` stands in for a missing prompt. `turns_frames` is whether the policy turns them by 180 degrees."""
+def translate(message: Message, spec: PolicySpec, *, instruction: str | None) -> Translation:
+    """`instruction` stands in for a missing prompt."""
     prompt = message.get("prompt", instruction)
     if prompt is None:
         raise FlowerError("The request has no prompt. Send one, or start the server with --instruction.")
     if "cameras" in message:
         return _ours(message, spec, prompt), lambda actions: actions
     if "observation/image" in message:
-        return _libero(message, spec, prompt, turns_frames)
+        return _libero(message, spec, prompt)
     if "images" in message:
         return _aloha(message, spec, prompt)
     if "observation/joint_position" in message:
         raise FlowerError("openpi's DROID client plays joint velocities, which no policy here predicts. Use the node.")
     raise FlowerError(
-        f"The request has the keys {list(message)!s:.200}. Send {list(QUERY_KEYS)}, or openpi's for LIBERO or ALOHA."
+        f"The request has the keys {list(message)!s:.200}. Send {list(REQUEST_KEYS)}, or openpi's for LIBERO or ALOHA."
     )
 
 
-def _ours(message: Message, spec: PolicySpec, prompt: Any) -> Query:
-    if unknown := [key for key in message if key not in QUERY_KEYS]:
-        raise FlowerError(f"The request has the unknown keys {unknown!s:.200}. Send only {list(QUERY_KEYS)}.")
+def _ours(message: Message, spec: PolicySpec, prompt: Any) -> PolicyRequest:
+    if unknown := [key for key in message if key not in REQUEST_KEYS]:
+        raise FlowerError(f"The request has the unknown keys {unknown!s:.200}. Send only {list(REQUEST_KEYS)}.")
     images = {role: image_at(message["cameras"], role) for role in spec.cameras}
     sampling = (message.get("noise"), message.get("prefix"), message.get("delay_steps", 0))
-    return checked_query(spec, Observation(images, prompt, message.get("state")), *sampling)
+    return served_request(spec, Observation(images, prompt, message.get("state")), *sampling)
 
 
-def _libero(message: Message, spec: PolicySpec, prompt: Any, turns_frames: bool) -> Translation:
+def _libero(message: Message, spec: PolicySpec, prompt: Any) -> Translation:
     convert = pair(LIBERO, spec)
     # The client turns frames by 180 degrees, as the converted LIBERO data sets did when they made 1 an open gripper.
     # A network that still has the simulator's gripper was trained on the frames as they were rendered.
-    step = -1 if turns_frames or spec.actions[-1].open == LIBERO.actions[-1]["open"] else 1
-    images = {role: image_at(message, LIBERO.cameras[role])[..., ::step, ::step, :] for role in spec.cameras}
-    return checked_query(spec, Observation(images, prompt), message.get("noise")), convert
+    as_rendered = spec.actions[-1].open == LIBERO.actions[-1]["open"]
+    images = {}
+    for role in spec.cameras:
+        step = -1 if as_rendered or spec.preprocessing_for(role).turn_180 else 1
+        images[role] = image_at(message, LIBERO.cameras[role])[..., ::step, ::step, :]
+    return served_request(spec, Observation(images, prompt), message.get("noise")), convert
 
 
 def _aloha(message: Message, spec: PolicySpec, prompt: Any) -> Translation:
@@ -100,7 +103,7 @@ def _aloha(message: Message, spec: PolicySpec, prompt: Any) -> Translation:
         if image.ndim != 3 or len(image) != 3:
             raise FlowerError(f"images.{key} has shape {image.shape}. ALOHA clients send [3, height, width].")
         images[role] = _without_bars(image.transpose(1, 2, 0))
-    return checked_query(spec, Observation(images, prompt, message.get("state")), message.get("noise")), convert
+    return served_request(spec, Observation(images, prompt, message.get("state")), message.get("noise")), convert
 
 
 def _without_bars(image: Image) -> Image:

@@ -8,9 +8,9 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.policy import Floats, Observation, Policy
+from flower_vla_ros.policy import Floats, Observation, Policy, PolicyRequest
 from flower_vla_ros.remote.codec import array_to_json, parse_json
-from flower_vla_ros.remote.protocol import Query, checked_query
+from flower_vla_ros.remote.protocol import served_request
 from flower_vla_ros.serving.openpi_adapters import OPENVLA, image_at, pair
 
 
@@ -23,7 +23,7 @@ class ChoosesStatistics(Protocol):
 @dataclass(frozen=True)
 class Act:
     policy: Policy
-    query: Query
+    request: PolicyRequest
     convert: Callable[[Floats], Floats]
     encoded: bool
 
@@ -54,7 +54,7 @@ def read_act(body: bytes, policy: Policy, stats: str | None) -> Act:
             "Leave the key out, or pass the same name to the server's --stats."
         )
     observation = Observation({policy.spec.cameras[0]: image_at(fields, "image")}, fields["instruction"])
-    return Act(policy, checked_query(policy.spec, observation), convert, encoded)
+    return Act(policy, served_request(policy.spec, observation), convert, encoded)
 
 
 def _unchanged(actions: Floats) -> Floats:

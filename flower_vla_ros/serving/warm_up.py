@@ -1,27 +1,21 @@
-"""Loads a policy for serving, warms it up, and finds out what it does to frames."""
+"""Loads a policy for serving, and warms it up before the first client connects."""
 
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import get_args
 
 import numpy as np
 
-from flower_vla_ros.common.resize import Filter, stretch
 from flower_vla_ros.errors import FlowerError, NoActionError
 from flower_vla_ros.loading import is_remote, load_policy
-from flower_vla_ros.policy import Image, Observation, Policy, PolicySpec
-from flower_vla_ros.remote.protocol import Query
-from flower_vla_ros.serving.batching import predict_all
+from flower_vla_ros.policy import Image, Observation, Policy, PolicyRequest, PolicySpec, checked_request
 from flower_vla_ros.serving.settings import ServerSettings
 
 
 @dataclass(frozen=True)
 class Hosted:
     policy: Policy
-    resize: Filter | None
-    turns_frames: bool
     batch_sizes: tuple[int, ...] = (1,)
-    """Those to warm up."""
+    """The batch sizes to warm up."""
 
     def warm_up(self, instruction: str | None = None) -> None:
         """Begins with the default `instruction`, so that a mistake in it is found before the long wait."""
@@ -36,23 +30,17 @@ class Hosted:
 
     def _rehearse(self, instruction: str, batch_size: int) -> None:
         spec = self.policy.spec
-        query = example_query(spec, np.zeros((spec.image_size, spec.image_size, 3), np.uint8), instruction)
+        request = example_request(spec, instruction=instruction)
         # OpenVLA may find no action for a black frame, and is warm all the same.
         with suppress(NoActionError):
-            predict_all(self.policy, [query] * batch_size)
+            self.policy.infer([request] * batch_size)
 
 
-def example_query(spec: PolicySpec, frame: Image, instruction: str = "") -> Query:
-    state = np.zeros(len(spec.state)) if spec.state else None
-    return Query(Observation(dict.fromkeys(spec.cameras, frame), instruction, state))
-
-
-def host(policy: Policy, batch_sizes: tuple[int, ...] = (1,)) -> Hosted:
-    side = policy.spec.image_size
-    top_lit = np.zeros((side, side, 3), np.uint8)
-    top_lit[: side // 2] = 255
-    view = policy.model_view(top_lit)
-    return Hosted(policy, _plain_resize(policy), bool(view[-1].mean() > view[0].mean()), batch_sizes)
+def example_request(spec: PolicySpec, frame: Image | None = None, instruction: str = "") -> PolicyRequest:
+    """A valid request with `frame` from every camera. By default the frames are black, and of the network's size."""
+    cameras = map(spec.preprocessing_for, spec.cameras)
+    images = {one.camera: np.zeros((one.height, one.width, 3), np.uint8) if frame is None else frame for one in cameras}
+    return checked_request(spec, Observation(images, instruction, np.zeros(len(spec.state))))
 
 
 def load(settings: ServerSettings) -> Hosted:
@@ -63,24 +51,9 @@ def load(settings: ServerSettings) -> Hosted:
     # A GPU compiles and captures each power of two on first use, which would stall every robot.
     on_gpu = choose_device(settings.load_options.get("device")).type == "cuda"
     policy = load_policy(settings.checkpoint, **settings.load_options)
-    return host(policy, powers_of_two(settings.max_batch if on_gpu else 1))
+    return Hosted(policy, powers_of_two(settings.max_batch if on_gpu else 1))
 
 
 def powers_of_two(limit: int) -> tuple[int, ...]:
     """Those below `limit`, and then `limit`."""
     return (*(1 << power for power in range((limit - 1).bit_length())), limit)
-
-
-def _plain_resize(policy: Policy) -> Filter | None:
-    """The filter that frames may go through beforehand without changing what the network sees, if there is one."""
-    # A FLOWER checkpoint that does not state its image size takes it from the frames.
-    if not getattr(policy, "image_size_known", True):
-        return None
-    side = policy.spec.image_size
-    frame = np.random.default_rng(0).integers(0, 256, (side * 2 + 1, side * 3 + 1, 3), np.uint8)
-    view = policy.model_view(frame).astype(int)
-    for method in get_args(Filter):
-        early = policy.model_view(stretch(frame, side, method))
-        if early.shape == view.shape and abs(early - view).max() <= 1:
-            return method
-    return None

@@ -30,9 +30,9 @@ class Watched(ExpertPolicy):
         super().__init__(world.task, lambda: aim(world.state))
         self.seen = []
 
-    def predict_batch(self, observations, **options):
-        self.seen += observations
-        return super().predict_batch(observations, **options)
+    def infer(self, requests):
+        self.seen += [request.observation for request in requests]
+        return super().infer(requests)
 
 
 @pytest.fixture(scope="module")

@@ -102,7 +102,7 @@ def test_two_graphs_serve_every_usual_input_from_any_thread(load, policy, greedy
 def test_a_servers_warm_up_leaves_no_batch_size_to_capture(load):
     graphed = load()
     graphed.decoder.run_with(cuda_graphs.GraphRunner)
-    Hosted(graphed, None, False, (1, 2)).warm_up()
+    Hosted(graphed, (1, 2)).warm_up()
     captures = RecordedGraph.captures
     for count in (1, 2):
         graphed.generate([observed(1)] * count)

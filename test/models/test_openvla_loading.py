@@ -151,9 +151,9 @@ def test_post_act_chooses_statistics_by_name_and_takes_no_image_steps(original):
         body = json.dumps({"image": array_to_json(FRAME), "instruction": SEEN.instruction, **fields})
         return read_act(body.encode(), served, "libero_spatial")
 
-    for request, stats in ((act(), "libero_spatial"), (act(unnorm_key="bridge_orig"), "bridge_orig")):
-        actions = request.policy.predict(request.query.observation).actions
-        assert_array_equal(request.convert(actions), load(original, stats=stats).predict(SEEN).actions)
+    for read, stats in ((act(), "libero_spatial"), (act(unnorm_key="bridge_orig"), "bridge_orig")):
+        actions = read.policy.predict(read.request.observation).actions
+        assert_array_equal(read.convert(actions), load(original, stats=stats).predict(SEEN).actions)
     assert act().policy is act().policy
     with pytest.raises(FlowerError, match="no action statistics named"):
         act(unnorm_key=str(original / CONFIG))

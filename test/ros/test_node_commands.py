@@ -26,11 +26,11 @@ class FirstChunkOnly(ScriptedPolicy):
         super().__init__(policy.spec, None)
         self._policy, self._release = policy, release
 
-    def predict_batch(self, observations, **options):
+    def infer(self, requests):
         if self.observations:
             self._release.wait()
-        self.observations += observations
-        return self._policy.predict_batch(observations, **options)
+        self.observations += [request.observation for request in requests]
+        return self._policy.infer(requests)
 
 
 @pytest.mark.parametrize("frames", [1, 2])

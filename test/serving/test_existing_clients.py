@@ -34,8 +34,8 @@ def spec(name, **changes):
 
 
 class Turning(ScriptedPolicy):
-    def model_view(self, image):
-        return image[::-1, ::-1]
+    def __init__(self, spec, script):
+        super().__init__(spec.with_square_images(None, turn_180=True), script)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_aloha_frames_lose_their_bars_and_the_server_supplies_the_prompt():
 )
 def test_a_pairing_whose_actions_would_mean_something_else_is_refused(message, served, cause):
     with pytest.raises(FlowerError, match=cause):
-        translate(message, served, instruction="go", turns_frames=False)
+        translate(message, served, instruction="go")
 
 
 @pytest.mark.parametrize("encoded", [False, True])

@@ -33,7 +33,7 @@ from websockets.exceptions import ConnectionClosed
 
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.remote.codec import MAX_MESSAGE_BYTES, pack, parse_json, unpack
-from flower_vla_ros.remote.protocol import QUERY_KEYS
+from flower_vla_ros.remote.protocol import REQUEST_KEYS
 
 LIMIT = 1 << 20
 SAMPLING = SPEC.model_copy(update={"noise_shape": (8, 7), "continues_prefix": True, "state": SPEC.actions})
@@ -47,7 +47,7 @@ arrays = st.builds(np.ones, st.lists(st.sampled_from([0, 1, 3, 7, 8]), max_size=
 claims = st.fixed_dictionaries(
     {b"__ndarray__": st.just(True), b"data": st.binary(max_size=8), b"dtype": dtypes, b"shape": shapes | scalars}
 )
-keys = st.sampled_from([*QUERY_KEYS, "primary", "images", "observation/image", "other"])
+keys = st.sampled_from([*REQUEST_KEYS, "primary", "images", "observation/image", "other"])
 values = st.recursive(
     scalars | arrays | claims, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner), max_leaves=4
 )

@@ -10,6 +10,7 @@ from support.checkpoints import plain_spec, write_tiny_checkpoint
 from support.robots import ScriptedPolicy
 from support.serving import (
     SPEC,
+    Echo,
     act_body,
     client,
     exchange,
@@ -24,16 +25,15 @@ from support.serving import (
 )
 from websockets.sync.client import connect
 
-from flower_vla_ros import Observation, load_policy
+from flower_vla_ros import Observation, PolicyRequest, Preprocessing, load_policy
 from flower_vla_ros.benchmarks.server import _measure
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.accel.cuda_graphs import GraphRunner
 from flower_vla_ros.models.flower.random_weights import write_generated_checkpoint
 from flower_vla_ros.models.flower.text import word_tokenizer
-from flower_vla_ros.remote.codec import pack
-from flower_vla_ros.remote.protocol import Query
-from flower_vla_ros.serving.batching import predict_all
-from flower_vla_ros.serving.warm_up import example_query
+from flower_vla_ros.remote.codec import pack, unpack
+from flower_vla_ros.remote.protocol import request_message
+from flower_vla_ros.serving.warm_up import example_request
 
 
 @pytest.fixture(scope="module")
@@ -46,11 +46,11 @@ def query(policy, seed, height=32, width=32):
     images = {"primary": random.integers(0, 256, (2, height, width, 3), np.uint8), "wrist": frame(seed, height, width)}
     prefix = random.uniform(-1, 1, (seed % 5, 7)) if seed % 5 else None
     observation = Observation(images, "go " * (seed + 1), random.uniform(-1, 1, 3))
-    return Query(observation, random.standard_normal(policy.spec.noise_shape), prefix, min(seed % 5, 2))
+    return PolicyRequest(observation, random.standard_normal(policy.spec.noise_shape), prefix, min(seed % 5, 2))
 
 
 def actions(policy, one):
-    return predict_all(policy, [one])[0].actions
+    return policy.predict(one.observation, noise=one.noise, prefix=one.prefix, delay_steps=one.delay_steps).actions
 
 
 def test_the_client_gets_the_local_spec_and_the_local_actions(local):
@@ -68,11 +68,29 @@ def test_frames_are_resized_before_they_are_sent(local):
     assert abs(view.astype(int) - local.model_view(large.observation.images["wrist"])).max() <= 1
 
 
+def test_each_camera_is_resized_as_the_spec_declares_by_the_client_or_else_by_the_server():
+    declared = (
+        Preprocessing(camera="primary", height=12, width=20, resize="bilinear"),
+        Preprocessing(camera="wrist", height=30, width=10, resize="lanczos"),
+    )
+    echo = Echo(SPEC.model_copy(update={"cameras": ("primary", "wrist", "head"), "preprocessing": declared}))
+    images = dict.fromkeys(echo.spec.cameras, frame(0, 48, 64))
+    with serving(echo) as url, client(url) as remote:
+        exchange(url, {"cameras": images, "prompt": "go"})
+        remote.predict(Observation(images, "go"))
+        views = {role: remote.model_view(image, role) for role, image in images.items()}
+        with connect(url, proxy=None) as websocket:
+            assert unpack(websocket.recv())["resize"] is None
+    assert [view.shape[:2] for view in views.values()] == [(12, 20), (30, 10), (48, 64)]
+    for seen in echo.observations[-2:]:
+        np.testing.assert_equal(seen.images, views)
+
+
 @pytest.mark.parametrize(("variant", "options"), [("calvin", {}), ("pret", {"stats": "bridge_dataset"})])
 def test_a_checkpoint_that_states_no_image_size_gets_its_frames_whole(tmp_path, variant, options):
     policy = load_policy(write_generated_checkpoint(tmp_path, variant, small=True), fast=False, **options)
     images = dict.fromkeys(policy.spec.cameras, frame(0, 112, 112))
-    one = Query(Observation(images, "go"), np.zeros(policy.spec.noise_shape))
+    one = PolicyRequest(Observation(images, "go"), np.zeros(policy.spec.noise_shape))
     with serving(policy) as url, client(url) as remote:
         np.testing.assert_array_equal(actions(remote, one), actions(policy, one))
 
@@ -88,18 +106,18 @@ def test_an_instruction_that_the_policy_cannot_read_is_refused_at_the_start(tmp_
 
 def test_an_answer_does_not_depend_on_its_batch_nor_on_a_bad_request_in_it(local, monkeypatch, release):
     queries = [query(local, seed, *size) for seed, size in enumerate([(32, 32), (48, 64)] * 4)]
-    messages = [one.message() for one in queries]
+    messages = [request_message(one) for one in queries]
     messages[3]["prompt"] = "too long " * 100
-    sizes, predict_batch = [], local.predict_batch
+    sizes, infer = [], local.infer
 
-    def held(observations, **sampling):
-        sizes.append(len(observations))
+    def held(requests):
+        sizes.append(len(requests))
         release.wait()
-        return predict_batch(observations, **sampling)
+        return infer(requests)
 
     with serving(local) as url, ThreadPoolExecutor(9) as pool:
-        alone = [exchange(url, one.message())["actions"] for one in queries]
-        monkeypatch.setattr(local, "predict_batch", held)
+        alone = [exchange(url, request_message(one))["actions"] for one in queries]
+        monkeypatch.setattr(local, "infer", held)
         pool.submit(exchange, url, messages[0])
         wait_for(lambda: sizes)
         replies = pool.map(lambda message: exchange(url, message), messages)
@@ -186,7 +204,7 @@ def test_a_full_gpu_is_the_servers_fault_and_its_log_has_the_fix(echo, caplog):
 
 def test_the_benchmark_makes_every_request_and_gives_an_overhead_for_one_client(echo):
     with serving(echo) as url:
-        rows = [_measure("echo", url, example_query(SPEC, frame()), clients, 5) for clients in (1, 3)]
+        rows = [_measure("echo", url, example_request(SPEC, frame()), clients, 5) for clients in (1, 3)]
         assert metric(url, "flower_requests_total", status="200") == 20
     assert 0 < rows[0]["overhead_p50_ms"] <= rows[0]["p50_ms"] <= rows[0]["p99_ms"]
     assert (rows[1]["clients"], rows[1]["overhead_p50_ms"]) == (3, None)

@@ -96,14 +96,12 @@ class ScriptedPolicy(Policy):
     def spec(self):
         return self._spec
 
-    def predict_batch(self, observations, **_):
+    def infer(self, requests):
+        observations = [request.observation for request in requests]
         self.observations += observations
         rows = [self.script(observation) if callable(self.script) else self.script for observation in observations]
         shape = (self.spec.chunk_length, len(self.spec.actions))
         return [ActionChunk(np.broadcast_to(np.asarray(row, float), shape), self.spec.action_names) for row in rows]
-
-    def model_view(self, image):
-        return image
 
 
 class IdealRobot:

@@ -23,7 +23,7 @@ from flower_vla_ros.policy import Dimension, PolicySpec
 from flower_vla_ros.remote.codec import array_to_json, pack, unpack
 from flower_vla_ros.serving.server import Server, bind
 from flower_vla_ros.serving.settings import checked_settings
-from flower_vla_ros.serving.warm_up import host
+from flower_vla_ros.serving.warm_up import Hosted
 
 PATIENCE_S = 90
 TOKEN = "0123456789abcdef-secret"
@@ -65,16 +65,16 @@ class Echo(ScriptedPolicy):
             self.release.wait(PATIENCE_S)
         return len(observation.instruction)
 
-    def predict_batch(self, observations, **sampling):
-        self.batches.append([observation.instruction for observation in observations])
-        return super().predict_batch(observations, **sampling)
+    def infer(self, requests):
+        self.batches.append([request.observation.instruction for request in requests])
+        return super().infer(requests)
 
 
 @contextmanager
 def serving(policy, **settings):
     """The URL of our server, on a thread."""
     settings, urls = checked_settings(**{"port": 0} | settings), SimpleQueue()
-    server = Server(host(policy), settings, urls.put)
+    server = Server(Hosted(policy), settings, urls.put)
     with bind(settings) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()

@@ -65,7 +65,6 @@ class LiberoRunner:
             frames = frames[:, ::-1, ::-1].copy() if self._protocol.turns_images else frames
             images[role] = np.zeros_like(frames) if self._conditions.blank_cameras else frames
         noise = random.standard_normal(spec.noise_shape, np.float32) if spec.noise_shape else None
-        actions = self._policy.predict(Observation(images, self._task.instruction), noise=noise).actions
-        if not np.isfinite(actions).all():
-            raise NoActionError("The policy returned a non-finite action. Check it, or try --dtype float32.")
-        return actions[: spec.play_steps]
+        chunk = self._policy.predict(Observation(images, self._task.instruction), noise=noise)
+        chunk.check_finite()
+        return chunk.actions[: spec.play_steps]

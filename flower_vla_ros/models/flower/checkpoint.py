@@ -18,6 +18,7 @@ from torch import Tensor
 from flower_vla_ros.common.config_files import StrictModel, read_json, validate
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.flower.config import PUBLISHED_HEADS, FlowerConfig
+from flower_vla_ros.models.flower.files import MANIFEST, TOKENIZER, WEIGHTS
 from flower_vla_ros.models.flower.network import FlowerNetwork
 from flower_vla_ros.models.flower.text import read_tokenizer
 from flower_vla_ros.models.io.weights import Weights, fill, open_safetensors, skeleton
@@ -26,7 +27,6 @@ from flower_vla_ros.models.tokens import PLACEHOLDER
 from flower_vla_ros.policy import Dimension, Floats, PolicySpec
 
 FORMAT_VERSION = 1
-MANIFEST, WEIGHTS, TOKENIZER = "flower.json", "model.safetensors", "tokenizer.json"
 CPU = torch.device("cpu")
 
 

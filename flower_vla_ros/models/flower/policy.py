@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from tokenizers import Tokenizer
 from torch import Tensor
 
@@ -24,11 +24,10 @@ from flower_vla_ros.policy import (
     Image,
     Observation,
     Policy,
+    PolicyRequest,
     PolicySpec,
-    batch_rows,
-    checked_array,
-    checked_frames,
-    checked_prefix,
+    checked_image,
+    newest_frame,
 )
 
 PUBLISHED_IMAGE_SIZES = (112, 224)
@@ -79,10 +78,12 @@ class FlowerPolicy(Policy):
         image_size_known: bool = True,
     ) -> None:
         self.network, self.tokenizer, self.entry = network, tokenizer, entry
-        self._truncate, self.image_size_known = truncate, image_size_known
+        self._truncate, self._image_size_known = truncate, image_size_known
         self._shape = (entry.spec.chunk_length, network.config.action_dim)
         width = network.config.action_heads[entry.spec.action_space]
-        self._spec = entry.spec.model_copy(
+        # A checkpoint that does not state its image size takes it from the frames, so it needs them whole.
+        spec = entry.spec.with_square_images(network.config.resize if image_size_known else None)
+        self._spec = spec.model_copy(
             update={"noise_shape": self._shape, "continues_prefix": True, "action_width": width}
         )
         self.program = ChunkProgram(network, entry)
@@ -92,24 +93,16 @@ class FlowerPolicy(Policy):
     def spec(self) -> PolicySpec:
         return self._spec
 
-    def model_view(self, image: Image) -> Image:
-        frames = checked_frames(Observation(dict.fromkeys(self.spec.cameras, image), ""), self.spec)[0]
-        return resize(torch.from_numpy(frames[-1].copy()), self.spec.image_size, self.network.config.resize).numpy()
+    def model_view(self, image: Image, camera: str | None = None) -> Image:
+        frame = newest_frame(checked_image(camera or self.spec.cameras[0], image))
+        return resize(torch.from_numpy(frame.copy()), self.spec.image_size, self.network.config.resize).numpy()
 
-    def predict_batch(
-        self,
-        observations: Sequence[Observation],
-        *,
-        noise: Sequence[ArrayLike | None] | None = None,
-        prefix: Sequence[ArrayLike | None] | None = None,
-        delay_steps: Sequence[int] | None = None,
-    ) -> list[ActionChunk]:
-        given = batch_rows(observations, noise, prefix, delay_steps)
+    def infer(self, requests: Sequence[PolicyRequest]) -> list[ActionChunk]:
         rows, origins, alike = [], [], defaultdict(list)
-        for index, (observation, start, rest, delay) in enumerate(given):
-            row = self._observed(observation)
-            origins.append(self.entry.origin(observation.state))
-            row |= self.sampler_inputs(start, rest, delay, origins[index])
+        for index, request in enumerate(requests):
+            row = self._observed(request.observation)
+            origins.append(self.entry.origin(request.observation.state))
+            row |= self.sampler_inputs(request.noise, request.prefix, request.delay_steps, origins[index])
             rows.append(row)
             alike[tuple(row[view].shape for view in self.program.views)].append(index)
         chunks: dict[int, Floats] = {}
@@ -131,7 +124,7 @@ class FlowerPolicy(Policy):
 
     def _image_size(self, shapes: Sequence[tuple[int, ...]]) -> int:
         size = self.spec.image_size
-        if not self.image_size_known:
+        if not self._image_size_known:
             sides = {side for shape in shapes for side in shape[1:3]}
             if len(sides) == 1 and sides.issubset(PUBLISHED_IMAGE_SIZES):
                 (size,) = sides
@@ -146,26 +139,24 @@ class FlowerPolicy(Policy):
 
     def _observed(self, observation: Observation) -> dict[str, NDArray[Any]]:
         spec, row = self.spec, dict[str, NDArray[Any]]()
-        for view, role, frames in zip(self.program.views, spec.cameras, checked_frames(observation, spec), strict=True):
-            single = np.ndim(observation.images[role]) == 3
-            row[view] = np.broadcast_to(frames, (spec.frames, *frames.shape[1:])) if single else frames
+        for view, role in zip(self.program.views, spec.cameras, strict=True):
+            image = observation.images[role]
+            row[view] = np.broadcast_to(image, (spec.frames, *image.shape)) if image.ndim == 3 else image
         prompt = fill_prompt(self.entry.prompt, observation.instruction)
         ids, mask = tokenize(self.tokenizer, [prompt], self.network.config.text_length, truncate=self._truncate)
         row["input_ids"], row["text_mask"] = ids[0], mask[0]
-        if spec.state:
-            state = checked_array("state", observation.state, (len(spec.state),))
-            row["state"] = self.entry.model_state(state, self.program.state_width)
+        if observation.state is not None:
+            row["state"] = self.entry.model_state(observation.state, self.program.state_width)
         return row
 
     def sampler_inputs(
-        self, noise: ArrayLike | None, prefix: ArrayLike | None, delay_steps: int, origin: Floats | float
+        self, noise: Floats | None, prefix: Floats | None, delay_steps: int, origin: Floats | float
     ) -> dict[str, NDArray[Any]]:
         steps, action_dim = self._shape
         if noise is None:
             noise = np.random.default_rng().standard_normal(self._shape, np.float32)
-        rest, delay_steps = checked_prefix(self.spec, prefix, delay_steps)
         target, weights = np.zeros((2, steps, action_dim), np.float32)
-        if rest is not None:
-            target[: len(rest)] = self.entry.model_actions(rest - origin, action_dim).clip(-1, 1)
-            weights[:, self.entry.columns] = prefix_weights(steps, len(rest), delay_steps)[:, None]
-        return {"noise": checked_array("noise", noise, self._shape), "prefix": target, "prefix_weights": weights}
+        if prefix is not None:
+            target[: len(prefix)] = self.entry.model_actions(prefix - origin, action_dim).clip(-1, 1)
+            weights[:, self.entry.columns] = prefix_weights(steps, len(prefix), delay_steps)[:, None]
+        return {"noise": np.asarray(noise, np.float32), "prefix": target, "prefix_weights": weights}

@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.models.flower.checkpoint import TOKENIZER, WEIGHTS
 from flower_vla_ros.models.flower.config import PUBLISHED_HEADS, EncoderConfig, FlowerConfig, TowerConfig, Variant
+from flower_vla_ros.models.flower.files import TOKENIZER, WEIGHTS
 from flower_vla_ros.models.flower.layers import rope_tables
 from flower_vla_ros.models.flower.text import byte_tokenizer
 from flower_vla_ros.models.flower.upstream.convert import STATE_SPACE

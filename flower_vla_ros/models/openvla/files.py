@@ -10,6 +10,7 @@ from flower_vla_ros.models.io.hub import Source
 CONFIG, PROCESSOR, TOKENIZER = "config.json", "preprocessor_config.json", "tokenizer.json"
 STATISTICS, ADAPTER = "dataset_statistics.json", "adapter_config.json"
 WEIGHTS, INDEX, SHARDS = "model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"
+EXPECTED = f'{CONFIG} with "model_type": "openvla", beside {PROCESSOR}, {TOKENIZER} and .safetensors weights'
 _OFT_ADAPTER = "lora_adapter"
 _OFT_FILES = (f"{_OFT_ADAPTER}/{ADAPTER}", "proprio_projector--*.pt", "action_head--*.pt", "vision_backbone--*.pt")
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import ArrayLike
 from tokenizers import Tokenizer
 
 from flower_vla_ros.errors import NoActionError
@@ -17,17 +16,18 @@ from flower_vla_ros.policy import (
     Image,
     Observation,
     Policy,
+    PolicyRequest,
     PolicySpec,
-    batch_rows,
-    checked_frames,
-    checked_noise,
-    checked_prefix,
+    checked_image,
+    newest_frame,
 )
 
 
 class OpenVlaPolicy(Policy):
     def __init__(self, decoder: Decoder, tokenizer: Tokenizer, catalogue: Catalogue, entry: PolicyVariant) -> None:
         self.decoder, self.tokenizer, self.entry, self._catalogue = decoder, tokenizer, entry, catalogue
+        # Its own steps, and Pillow's resize, must start from the whole frame to give the authors' pixels.
+        self._spec = entry.spec.with_square_images(None, turn_180="rotate" in entry.image_steps)
         self.action_tokens = ActionTokens(decoder.network.config.action_ids)
         self.draft: Ids | None = None
         """The previous action's tokens, which change only how long the next takes. None decodes one by one."""
@@ -37,7 +37,7 @@ class OpenVlaPolicy(Policy):
 
     @property
     def spec(self) -> PolicySpec:
-        return self.entry.spec
+        return self._spec
 
     def for_http(self, unnorm_key: str | None) -> "OpenVlaPolicy":
         """The same network as the authors' server runs it: with these statistics, and with no image steps."""
@@ -49,8 +49,9 @@ class OpenVlaPolicy(Policy):
             self._for_http[unnorm_key] = OpenVlaPolicy(self.decoder, self.tokenizer, self._catalogue, plain)
         return self._for_http[unnorm_key]
 
-    def model_view(self, image: Image) -> Image:
-        return self._view(Observation(dict.fromkeys(self.spec.cameras, image), ""))
+    def model_view(self, image: Image, camera: str | None = None) -> Image:
+        frame = newest_frame(checked_image(camera or self.spec.cameras[0], image))
+        return self.decoder.processor.view(evaluation_steps(frame, self.entry.image_steps, self.spec.image_size))
 
     def prompt_ids(self, instruction: str) -> list[int]:
         return prompt_ids(self.tokenizer, fill_prompt(self.entry.prompt, instruction))
@@ -58,27 +59,14 @@ class OpenVlaPolicy(Policy):
     def generate(self, observations: Sequence[Observation]) -> Ids:
         """[observations, dimensions] token ids, which need not be actions."""
         prompts = [self.prompt_ids(observation.instruction) for observation in observations]
-        tokens = self.decoder.generate([*map(self._view, observations)], prompts, len(self.spec.actions), self.draft)
+        views = [self.model_view(observation.images[self.spec.cameras[0]]) for observation in observations]
+        tokens = self.decoder.generate(views, prompts, len(self.spec.actions), self.draft)
         if self.draft is not None:
             self.draft = tokens[-1]
         return tokens
 
-    def predict_batch(
-        self,
-        observations: Sequence[Observation],
-        *,
-        noise: Sequence[ArrayLike | None] | None = None,
-        prefix: Sequence[ArrayLike | None] | None = None,
-        delay_steps: Sequence[int] | None = None,
-    ) -> list[ActionChunk]:
-        for _, start, rest, delay in batch_rows(observations, noise, prefix, delay_steps):
-            checked_noise(self.spec, start)
-            checked_prefix(self.spec, rest, delay)
-        return [self._chunk(tokens) for tokens in self.generate(observations)] if observations else []
-
-    def _view(self, observation: Observation) -> Image:
-        (frames,) = checked_frames(observation, self.spec)
-        return self.decoder.processor.view(evaluation_steps(frames[-1], self.entry.image_steps, self.spec.image_size))
+    def infer(self, requests: Sequence[PolicyRequest]) -> list[ActionChunk]:
+        return [self._chunk(tokens) for tokens in self.generate([request.observation for request in requests])]
 
     def _chunk(self, tokens: Ids) -> ActionChunk:
         ids, end = self.action_tokens.ids, self.decoder.network.config.llama.eos_token_id

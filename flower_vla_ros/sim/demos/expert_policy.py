@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from flower_vla_ros.policy import ActionChunk, Image, Observation, Policy, PolicySpec
+from flower_vla_ros.policy import ActionChunk, Policy, PolicyRequest, PolicySpec
 from flower_vla_ros.robots.action_map import ActionMap, describe_actions
 from flower_vla_ros.robots.channels import Kind
 from flower_vla_ros.robots.profile import load_profile
@@ -37,19 +36,9 @@ class ExpertPolicy(Policy):
     def spec(self) -> PolicySpec:
         return self._spec
 
-    def predict_batch(
-        self,
-        observations: Sequence[Observation],
-        *,
-        noise: Sequence[ArrayLike | None] | None = None,
-        prefix: Sequence[ArrayLike | None] | None = None,
-        delay_steps: Sequence[int] | None = None,
-    ) -> list[ActionChunk]:
+    def infer(self, requests: Sequence[PolicyRequest]) -> list[ActionChunk]:
         moves = islice(self._expert.rehearse(self._observe()), self._spec.chunk_length)
         commands = [self._expert.channels(move) for _, move in moves]
         rows = np.array([[command[name] for name in self._mapping.channels] for command in commands]) * self._per_step
         actions = self._mapping.from_robot(rows).astype(np.float32)
-        return [ActionChunk(actions, self._spec.action_names) for _ in observations]
-
-    def model_view(self, image: Image) -> Image:
-        return image
+        return [ActionChunk(actions, self._spec.action_names) for _ in requests]

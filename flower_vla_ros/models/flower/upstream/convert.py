@@ -9,8 +9,9 @@ from tokenizers import Tokenizer
 
 from flower_vla_ros.common.config_files import validate
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.models.flower.checkpoint import TOKENIZER, Checkpoint
+from flower_vla_ros.models.flower.checkpoint import Checkpoint
 from flower_vla_ros.models.flower.config import PUBLISHED_HEADS, FlowerConfig, Variant
+from flower_vla_ros.models.flower.files import TOKENIZER, find_weights
 from flower_vla_ros.models.flower.options import Options
 from flower_vla_ros.models.flower.text import read_tokenizer
 from flower_vla_ros.models.flower.upstream import tensor_names, weight_files
@@ -118,7 +119,7 @@ def _config(container: Container, variant: Variant, arguments: Arguments) -> Flo
 
 def open_published(source: Source, options: Options) -> Published:
     preset = find_preset(options.preset) if options.preset else PRESETS.get((source.repo or "").lower())
-    container = weight_files.open_container(weight_files.find_weights(source), options.ema)
+    container = weight_files.open_container(find_weights(source), options.ema)
     config_file = find_config(container.path)
     run = read_run_config(config_file) if config_file else None
     variant = _variant(container, run, preset, options)
@@ -153,7 +154,7 @@ def _from_native(tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
 def open_florence(name: str | os.PathLike[str]) -> tuple[FlowerConfig, Tokenizer, Weights]:
     """A start for training: a config of Florence-2's sizes, and the weights of its `vlm` only."""
     source = locate(name)
-    path = weight_files.find_weights(source)
+    path = find_weights(source)
     stored, _ = weight_files.read_tensors(path)
     kept = {key: value for key, value in stored.items() if ".decoder." not in key and "lm_head" not in key}
     native = any("multi_modal_projector" in key for key in kept)

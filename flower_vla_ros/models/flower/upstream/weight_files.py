@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.models.io.hub import Source
 from flower_vla_ros.models.io.safe_unpickle import Inert, read_pickle
 from flower_vla_ros.models.io.weights import LazyTensor, open_safetensors
 
@@ -14,12 +13,6 @@ ENCODER = "vlm.language_model.model.encoder."
 TOKEN_TABLE = "vlm.language_model.model.shared.weight"
 UNUSED = re.compile(r".*final_logits_bias|action_space_embedder\..*|vlm\.visual_temporal_embed\..*")
 
-_PREFERENCE = (
-    ("model.safetensors",),
-    ("*_model_weights.pt",),
-    ("*.safetensors", "*.pt", "*.pth", "*.ckpt", "pytorch_model.bin"),
-    ("**/model.safetensors", "**/*_weights.pt", "**/*.ckpt"),
-)
 _PLAIN_NAMES = (
     (r"(?<![^.])(_orig_mod|module)\.", ""),
     (r"^agent\.", ""),
@@ -38,21 +31,6 @@ class Container:
     """Whether the names began with `agent.`, as the pretraining code writes them."""
     arguments: dict[str, Any] = field(default_factory=dict)
     """The constructor's arguments, which a Lightning checkpoint keeps."""
-
-
-def find_weights(source: Source) -> Path:
-    if source.path.is_file():
-        return source.path
-    for patterns in _PREFERENCE:
-        found = source.fetch(*patterns)
-        if len(found) == 1:
-            return found[0]
-        if found:
-            names = ", ".join(str(path.relative_to(source.path)) for path in found[:10])
-            raise FlowerError(f"{source.path} holds several files of weights: {names}. Pass the one to load.")
-    raise FlowerError(
-        f"{source.repo or source.path} holds no weights (.safetensors, .pt or .ckpt). Pass a checkpoint's folder."
-    )
 
 
 def renamed(name: str, rules: tuple[tuple[str, str], ...]) -> str:
