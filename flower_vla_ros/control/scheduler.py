@@ -97,8 +97,10 @@ class Scheduler:
         wanted = (self._spec.chunk_length, len(self._spec.actions))
         if result.actions.shape != wanted:
             return f"The policy returned actions of shape {result.actions.shape}, not {wanted}. Check its spec."
-        if not np.isfinite(result.actions).all():
-            return "The policy returned a non-finite action. Check the checkpoint, or try dtype:=float32."
+        try:
+            result.check_finite()
+        except FlowerError as error:
+            return str(error)
         return None
 
     def adopt(self, request: Request, actions: Floats, now_ns: int, played_ns: int) -> Plan | None:

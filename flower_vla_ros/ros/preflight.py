@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import cv2
-import numpy as np
 from rclpy.node import Node
 
 from flower_vla_ros.control.parameters import NODE_NAME, Parameters
@@ -153,12 +152,12 @@ def _policy(policy: Policy, snapshot: Snapshot, parameters: Parameters, pictures
         pictures.mkdir(parents=True, exist_ok=True)
         for role, frames in observation.images.items():
             path = pictures / f"{role}.png"
-            path.write_bytes(cv2.imencode(".png", policy.model_view(frames[-1])[..., ::-1])[1].tobytes())
+            path.write_bytes(cv2.imencode(".png", policy.model_view(frames[-1], role)[..., ::-1])[1].tobytes())
             yield Finding(f"picture {role}", f"saved as {path}")
         seconds = []
         for _ in range(3):
             began = time.perf_counter()
-            actions = policy.predict(observation).actions
+            policy.predict(observation).check_finite()
             seconds.append(time.perf_counter() - began)
     except FlowerError as error:
         yield Finding("inference", "failed", str(error))
@@ -166,9 +165,7 @@ def _policy(policy: Policy, snapshot: Snapshot, parameters: Parameters, pictures
     budget_s = spec.chunk_length / (spec.rate_hz or 1) / 2
     found = f"{max(seconds[1:]) * 1e3:.0f} ms of the {budget_s * 1e3:.0f} ms that half a chunk lasts"
     fault: str | None = None
-    if not np.isfinite(actions).all():
-        fault = "It returned a non-finite action. Check the checkpoint."
-    elif max(seconds[1:]) > budget_s and spec.chunk_length > 1 and parameters.mode != "sync":
+    if max(seconds[1:]) > budget_s and spec.chunk_length > 1 and parameters.mode != "sync":
         fault = "The robot would pause between chunks. Use a faster device, or accept that with mode:=sync."
     yield Finding("inference", found, fault)
 

@@ -49,7 +49,7 @@ class Displays:
     def show_inputs(self, request: Request) -> None:
         for role, publisher in self._views.items():
             if publisher.get_subscription_count():
-                pixels = self._policy.model_view(request.snapshot.frames[role][-1]())
+                pixels = self._policy.model_view(request.snapshot.frames[role][-1](), role)
                 height, width, _ = pixels.shape
                 # Assigning bytes would check every element.
                 data = array("B", pixels.tobytes())

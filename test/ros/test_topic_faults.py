@@ -84,7 +84,7 @@ def test_only_chosen_frames_are_decoded_and_displays_are_built_only_for_a_subscr
     profile = patient(arm())
     StandInRobot(graph, profile)
     policy = scripted(profile)
-    policy.model_view = lambda image: built.append("image") or image
+    policy.model_view = lambda image, _: built.append("image") or image
     with running_node(graph, profile, policy) as node:
         graph.start()
         graph.wait_for(lambda: len(policy.observations) >= 3)
