@@ -8,8 +8,9 @@ from typing import Annotated, Any
 import typer
 
 from flower_vla_ros.common.config_files import validate
+from flower_vla_ros.data.selection import Selection
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.training.settings import Data, Machine, Selection, TrainSettings
+from flower_vla_ros.training.settings import Data, Machine, TrainSettings
 
 _OWN_ROBOT = re.compile(r"(?P<robot>.+?)(:(?P<space>\w+))?=(?P<path>.+)", re.DOTALL)
 _USUAL, _ALL, _MACHINE = TrainSettings(size="tiny"), Selection(), Machine()

@@ -10,8 +10,8 @@ from typer import Argument, Option
 from flower_vla_ros.cli import options
 from flower_vla_ros.cli.finetune import Exclude, IncludePolicy, Instruction, Namespace
 from flower_vla_ros.common.config_files import validate
+from flower_vla_ros.data.selection import Selection
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.training.settings import Selection
 
 _PLOT_TYPES = (".png", ".pdf", ".svg")
 

@@ -1,4 +1,4 @@
-"""Writes folders so that a kill or a full disk leaves each of them whole or absent."""
+"""Writes a file or a folder so that a kill or a full disk leaves it either complete or absent."""
 
 import fcntl
 import os
@@ -15,6 +15,7 @@ SCRATCH_PREFIX, SCRATCH_LOCK = ".reading-", ".lock"
 
 @contextmanager
 def writing(folder: Path, errors: type[Exception] = OSError) -> Iterator[None]:
+    """Reports a failure to write a training run's files as a FlowerError that says how to resume."""
     try:
         yield
     except FlowerError:
@@ -28,7 +29,7 @@ def writing(folder: Path, errors: type[Exception] = OSError) -> Iterator[None]:
 
 @contextmanager
 def scratch_in(cache: Path) -> Iterator[Path]:
-    """A temporary folder. Those of killed runs are removed first, unless another run is writing to the cache."""
+    """A temporary folder in `cache`. First removes those that killed runs left, unless another run is writing."""
     cache.mkdir(parents=True, exist_ok=True)
     with (cache / SCRATCH_LOCK).open("a+") as lock:
         with suppress(BlockingIOError):
@@ -41,9 +42,19 @@ def scratch_in(cache: Path) -> Iterator[Path]:
             yield Path(scratch)
 
 
-def publish(draft: Path, folder: Path) -> None:
-    """Renames `draft` once its files are on the disk."""
-    for path in draft.iterdir():
-        with path.open("rb") as file:
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yields a path at which to write a file or a folder. If the block succeeds, that replaces `path`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=f".{path.name}-", dir=path.parent) as scratch:
+        draft = Path(scratch) / path.name
+        yield draft
+        publish(draft, path)
+
+
+def publish(draft: Path, path: Path) -> None:
+    """Flushes the file or folder `draft` to the disk, and then renames it to `path`."""
+    for written in filter(Path.is_file, (draft, *draft.rglob("*"))):
+        with written.open("rb") as file:
             os.fsync(file.fileno())
-    draft.rename(folder)
+    draft.replace(path)

@@ -19,11 +19,11 @@ from flower_vla_ros.control.sensor_buffer import Frame
 from flower_vla_ros.data.episodes import RecordedFrame
 from flower_vla_ros.data.open import open_recording
 from flower_vla_ros.data.samples import Sample, Sampler, Tally
+from flower_vla_ros.data.selection import Selection
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.images import resize
 from flower_vla_ros.policy import PolicySpec, checked_instruction
 from flower_vla_ros.robots.action_map import ActionMap
-from flower_vla_ros.training.settings import Selection
 
 FORMAT_VERSION = 1
 _INDEX, _SAMPLES, _FRAMES, _MASKS = "index.json", "samples.bin", "frames.bin", "masks.bin"

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from flower_vla_ros.control.sensor_buffer import SensorBuffer, Snapshot
 from flower_vla_ros.data.episodes import Episode, Recording, Span
+from flower_vla_ros.data.selection import Selection
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import Floats
 from flower_vla_ros.robots.action_map import ActionMap, as_commands
 from flower_vla_ros.robots.channels import Values
 from flower_vla_ros.robots.pose import Pose
-from flower_vla_ros.training.settings import Selection
 
 _LEAD_IN_STEPS = 2
 """Kept before the first motion, so that the policy learns to set off from rest."""

@@ -15,13 +15,13 @@ from flower_vla_ros.control.limits.cartesian import base_frame_motion
 from flower_vla_ros.data.episodes import needs_pose
 from flower_vla_ros.data.open import find_recordings, open_recording
 from flower_vla_ros.data.samples import Sample, Sampler, check_excludes
+from flower_vla_ros.data.selection import Selection
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import Floats, Policy
 from flower_vla_ros.robots.action_map import ActionMap, as_commands, describe_channel
 from flower_vla_ros.robots.channels import TWIST, Kind
 from flower_vla_ros.robots.profile import Profile
 from flower_vla_ros.robots.robot_model import RobotModel
-from flower_vla_ros.training.settings import Selection
 
 
 @dataclass(frozen=True)

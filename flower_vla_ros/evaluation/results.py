@@ -7,13 +7,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from flower_vla_ros.common.atomic_write import atomic
 from flower_vla_ros.common.config_files import read_json, validate
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.evaluation.libero.protocols import suite_of
 from flower_vla_ros.evaluation.rollout import EvalSettings, Outcome, Rollout
 from flower_vla_ros.loading import is_remote
 from flower_vla_ros.models.io.hub import locate
-from flower_vla_ros.sim.files import atomic
 from flower_vla_ros.sim.video import write_video
 
 FORMAT_VERSION = 1

@@ -8,10 +8,10 @@ import cv2
 import numpy as np
 from PIL import Image as Pillow
 
+from flower_vla_ros.common.atomic_write import atomic
 from flower_vla_ros.control.sensor_buffer import Frame
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import Image
-from flower_vla_ros.sim.files import atomic
 
 FILM_RATE_HZ = 10
 OVERVIEW_SIZE = (480, 360)

@@ -15,6 +15,7 @@ from rich.console import Console
 
 from flower_vla_ros.data.cache import Table, TableBuilder
 from flower_vla_ros.data.samples import check_excludes
+from flower_vla_ros.data.selection import Selection
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.devices import choose_dtype, enough_memory
 from flower_vla_ros.models.flower.checkpoint import check_entry, save_checkpoint
@@ -24,7 +25,7 @@ from flower_vla_ros.training.init_model import build_network, open_start, widene
 from flower_vla_ros.training.loss import Objective
 from flower_vla_ros.training.policy_spec import lay_out
 from flower_vla_ros.training.run_dir import Workspace
-from flower_vla_ros.training.settings import Data, Machine, Selection, TrainSettings
+from flower_vla_ros.training.settings import Data, Machine, TrainSettings
 from flower_vla_ros.training.trainer import Trainer
 
 REPORT, PLOT = "training.json", "loss.png"

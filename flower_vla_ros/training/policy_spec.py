@@ -6,6 +6,7 @@ from pathlib import Path
 
 from flower_vla_ros.common.config_files import validate
 from flower_vla_ros.data.open import find_recordings, recorded_space
+from flower_vla_ros.data.selection import Selection
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.flower.checkpoint import PolicyVariant
 from flower_vla_ros.models.flower.text import prompt_template
@@ -14,7 +15,7 @@ from flower_vla_ros.policy import PolicySpec
 from flower_vla_ros.robots.action_map import ActionMap, check_action_width, describe_actions, describe_state
 from flower_vla_ros.robots.profile import Profile, load_profile
 from flower_vla_ros.training.init_model import InitialModel
-from flower_vla_ros.training.settings import Data, Selection, TrainSettings
+from flower_vla_ros.training.settings import Data, TrainSettings
 
 USUAL_RATE_HZ = 10.0
 _SPACE_WORDS = {"eef_delta": "Delta End-Effector", "joint_single": "joint position", "bimanual_nav": "joint position"}

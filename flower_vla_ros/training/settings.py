@@ -12,17 +12,6 @@ Size = Literal["tiny", "small", "base", "large"]
 Part = Literal["vlm", "vision", "embeddings"]
 
 
-class Selection(StrictModel):
-    """Which parts of the recordings to use."""
-
-    instruction: str | None = None
-    exclude: tuple[str, ...] = ()
-    include_policy: bool = False
-    trim_idle: bool = True
-    max_gap_s: float = Field(0.5, gt=0, le=3600)
-    namespace: str | None = None
-
-
 class Data(StrictModel):
     """Recordings of one robot in one action space."""
 

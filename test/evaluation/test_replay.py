@@ -7,12 +7,12 @@ from support.training import finetune, run, words
 from typer.testing import CliRunner
 
 from flower_vla_ros.cli import build_app
+from flower_vla_ros.data.selection import Selection
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.evaluation.replay import Replay
 from flower_vla_ros.robots.channels import TWIST
 from flower_vla_ros.robots.pose import Pose
 from flower_vla_ros.robots.profile import load_profile, shipped_profiles
-from flower_vla_ros.training.settings import Selection
 
 ARM = arm()
 

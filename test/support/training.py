@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 from flower_vla_ros.cli import build_app
 from flower_vla_ros.data.open import open_recording
 from flower_vla_ros.data.samples import Sampler, check_excludes
+from flower_vla_ros.data.selection import Selection
 from flower_vla_ros.robots.action_map import ActionMap
-from flower_vla_ros.training.settings import Selection
 
 
 def read_samples(path, profile, space, spec=None, **selection):

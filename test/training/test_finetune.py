@@ -15,12 +15,13 @@ from support.training import finetune, run, save_profile
 
 from flower_vla_ros import Observation, load_policy
 from flower_vla_ros.data.cache import TableBuilder
+from flower_vla_ros.data.selection import Selection
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.flower.text import byte_tokenizer, prompt_template
 from flower_vla_ros.robots.action_map import ActionMap
 from flower_vla_ros.training.init_model import build_network, open_start, widened
 from flower_vla_ros.training.run_dir import Workspace
-from flower_vla_ros.training.settings import Selection, TrainSettings
+from flower_vla_ros.training.settings import TrainSettings
 
 ARM = arm()
 PROMPT = prompt_template("mobile", "joint position", arms=2)

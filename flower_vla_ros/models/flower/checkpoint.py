@@ -1,7 +1,5 @@
 """A FLOWER checkpoint in memory, and the folder format that fine-tuning writes."""
 
-import os
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +13,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from flower_vla_ros.common.atomic_write import atomic
 from flower_vla_ros.common.config_files import StrictModel, read_json, validate
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.flower.config import PUBLISHED_HEADS, FlowerConfig
@@ -215,16 +214,10 @@ def save_checkpoint(
     for entry in entries.values():
         check_entry(config, entry)
     manifest = Manifest(format_version=FORMAT_VERSION, config=config, entries=dict(entries))
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{folder.name}-", dir=folder.parent) as scratch:
-        draft = Path(scratch) / "checkpoint"
+    with atomic(folder) as draft:
         draft.mkdir()
         (draft / MANIFEST).write_text(manifest.model_dump_json(indent=1) + "\n", encoding="utf-8")
         tokenizer.save(str(draft / TOKENIZER), pretty=False)
         save_file({name: value.detach().to(CPU, dtype).contiguous() for name, value in state.items()}, draft / WEIGHTS)
         # safetensors makes its file private, whatever the umask.
         (draft / WEIGHTS).chmod((draft / MANIFEST).stat().st_mode)
-        for path in draft.iterdir():
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-        draft.rename(folder)

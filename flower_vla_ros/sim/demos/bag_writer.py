@@ -9,11 +9,11 @@ import numpy as np
 from rosbags.rosbag2 import CompressionFormat, CompressionMode, StoragePlugin, Writer
 from rosbags.typesys import Stores, get_typestore
 
+from flower_vla_ros.common.atomic_write import atomic
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import Floats, Image
 from flower_vla_ros.robots.channels import Values
 from flower_vla_ros.robots.command_topics import Output
-from flower_vla_ros.sim.files import atomic
 from flower_vla_ros.sim.mujoco.kinematics import ToolPose
 
 _NONE = np.empty(0)
