@@ -93,12 +93,12 @@ def server_process(checkpoint, *options, port=0):
 
 
 @contextmanager
-def stock_server(answer):
-    """Greets with an empty map, and reports a failure as a traceback in a text frame."""
+def stock_server(answer, greeting=None):
+    """Greets with an empty map by default, and reports a failure as a traceback in a text frame."""
 
     def converse(websocket):
         with suppress(ConnectionClosed):
-            websocket.send(pack({}))
+            websocket.send(pack(greeting or {}))
             for message in websocket:
                 try:
                     reply = pack(answer(unpack(message)))
