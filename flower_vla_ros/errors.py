@@ -6,8 +6,8 @@ class FlowerError(ValueError):
 
 
 class NoActionError(FlowerError):
-    """The model ran, but its answer to this observation is no action. Another observation may get one."""
+    """The model ran, but gave no valid action for this observation. It may give one for the next."""
 
 
 class DeviceError(FlowerError):
-    """The machine cannot run the model, whatever the input. It is for whoever runs the model to mend."""
+    """The machine cannot run the model, whatever the input. A server reports it as its own fault, not the client's."""

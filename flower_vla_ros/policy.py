@@ -1,4 +1,4 @@
-"""What every policy takes, returns and declares, whether it is FLOWER, OpenVLA or a remote server."""
+"""The `Policy` interface and its inputs and outputs, shared by FLOWER, OpenVLA and the client of a server."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,10 +22,10 @@ RotationForm = Literal["rotation_vector", "euler_xyz", "euler_xyz_difference"]
 
 
 class Dimension(StrictModel):
-    """The meaning of one number of an action or a state. None stands for unknown, and can't drive a robot."""
+    """The meaning of one number of an action or a state. A policy with a needed field left None can't drive a robot."""
 
     name: str
-    column: int = Field(ge=0, description="Its place in the action space, or in the state vector.")
+    column: int = Field(ge=0, description="Its index in the action space, or in the state vector.")
     quantity: Quantity = Field(
         description="joint: an absolute position. translation, rotation: the end effector's motion in one step. "
         "velocity: of the base."
@@ -80,14 +80,18 @@ class PolicySpec(StrictModel):
     action_space: str
     actions: tuple[Dimension, ...] = Field(min_length=1, description="The valid dimensions, as in `chunk.actions`.")
     state: tuple[Dimension, ...] = Field((), description="What `Observation.state` holds; empty if it is unused.")
-    state_range: tuple[tuple[float, float], ...] = Field((), description="Low and high of each, in the training data.")
-    cameras: tuple[str, ...] = Field(min_length=1, description="Roles, in the model's order.")
+    state_range: tuple[tuple[float, float], ...] = Field(
+        (), description="Range of each state dimension in the training data."
+    )
+    cameras: tuple[str, ...] = Field(min_length=1, description="Camera roles, in the model's order.")
     image_size: int = Field(gt=0, description="Side of the network's images in pixels, unless `preprocessing` differs.")
     frames: int = Field(1, ge=1, description="T: frames from each camera, one period apart, oldest first.")
-    rate_hz: float | None = Field(None, gt=0, description="Action steps a second.")
+    rate_hz: float | None = Field(None, gt=0, description="Action steps per second.")
     chunk_length: int = Field(ge=1)
-    play_steps: int = Field(ge=1, description="Steps that its authors play before they predict again.")
-    noise_shape: tuple[int, int] | None = Field(None, description="Of `noise=`; None if it samples nothing.")
+    play_steps: int = Field(ge=1, description="How many steps of a chunk its authors play before predicting again.")
+    noise_shape: tuple[int, int] | None = Field(
+        None, description="Shape of `noise=`. None if the policy is deterministic."
+    )
     continues_prefix: bool = False
     robot: str | None = Field(None, description="The profile that named its dimensions, if it was trained with one.")
     action_width: int | None = Field(
@@ -271,7 +275,7 @@ def _checked_noise(spec: PolicySpec, noise: ArrayLike | None) -> Floats | None:
     if noise is None:
         return None
     if spec.noise_shape is None:
-        raise FlowerError("This policy samples nothing, so it takes no noise. Leave it out.")
+        raise FlowerError("This policy is deterministic, so it takes no noise. Leave it out.")
     return checked_array("noise", noise, spec.noise_shape)
 
 
@@ -284,7 +288,10 @@ def _checked_prefix(spec: PolicySpec, prefix: Any, delay_steps: object) -> tuple
     elif not spec.continues_prefix:
         raise FlowerError("This policy can't continue a prefix. Leave it out.")
     elif len(prefix := checked_array("prefix", prefix, (None, len(spec.actions)))) > spec.chunk_length:
-        raise FlowerError(f"prefix has {len(prefix)} rows, and a chunk {spec.chunk_length}. Pass the unplayed rest.")
+        raise FlowerError(
+            f"prefix has {len(prefix)} rows, but a chunk has only {spec.chunk_length}. "
+            "Pass the rows of the previous chunk that have not been played."
+        )
     return prefix, min(int(delay_steps), spec.chunk_length)
 
 

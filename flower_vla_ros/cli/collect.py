@@ -10,17 +10,23 @@ from flower_vla_ros.cli import options
 
 
 def command(
-    bag: Annotated[Path, Argument(help="The bag to write: a folder that does not exist yet.")],
-    task: Annotated[str, Option(help="bimanual-pick or arm-pick.")] = "bimanual-pick",
-    action_space: Annotated[str | None, Option(help="For the arm: joint_single (the default) or eef_delta.")] = None,
-    episodes: Annotated[int, Option(min=1, max=1_000_000, help="How many to record.")] = 100,
-    seed: Annotated[int, Option(min=0, help="No seed gives a layout that `eval` uses.")] = 0,
-    size: Annotated[int, Option(help="Side of the images, in pixels.")] = 64,
-    masks: Annotated[bool, Option(help="Also record where the named cube shows, for training.")] = True,
-    mishaps: Annotated[float, Option(min=0, max=1, help="Share of episodes that begin with a recovery.")] = 0.7,
+    bag: Annotated[Path, Argument(help="Folder of the new bag. It must not exist yet.")],
+    task: Annotated[str, Option(help="Task to record: bimanual-pick or arm-pick.")] = "bimanual-pick",
+    action_space: Annotated[
+        str | None, Option(help="Action space to record for arm-pick: joint_single (the default) or eef_delta.")
+    ] = None,
+    episodes: Annotated[int, Option(min=1, max=1_000_000, help="Number of episodes to record.")] = 100,
+    seed: Annotated[
+        int, Option(min=0, help="Seed of the scenes. They differ from those of `eval`, whatever the seed.")
+    ] = 0,
+    size: Annotated[int, Option(help="Side of the square camera images, in pixels.")] = 64,
+    masks: Annotated[bool, Option(help="Also record masks of the target cube, for finetune --mask-loss.")] = True,
+    mishaps: Annotated[
+        float, Option(min=0, max=1, help="Fraction of the episodes that start from a mistake, to teach recovery.")
+    ] = 0.7,
     as_json: options.Json = False,
 ) -> None:
-    """Record the simulator's scripted expert as a rosbag2 bag. Needs no ROS."""
+    """Record the simulator's scripted expert as a rosbag2 bag. It does not need ROS."""
     from rich.console import Console
     from rich.progress import track
 

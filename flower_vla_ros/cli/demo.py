@@ -15,13 +15,17 @@ from flower_vla_ros.errors import FlowerError
 
 def command(
     action_space: Annotated[
-        str, Option(help="bimanual_nav, or for the arm eef_delta or joint_single. By default the checkpoint's.")
+        str,
+        Option(
+            help="Action space: bimanual_nav for the mobile robot, or eef_delta or joint_single for the arm. "
+            "The default is the checkpoint's."
+        ),
     ] = "",
-    episodes: Annotated[int, Option(min=1, max=20, help="How many to play.")] = 3,
-    seed: Annotated[int, Option(min=0, help="Of the scenes and of the sampler's noise.")] = 0,
-    gif: Annotated[Path, Option(help="Replaces an earlier GIF of the simulator, and no other file.")] = Path(
-        "demo.gif"
-    ),
+    episodes: Annotated[int, Option(min=1, max=20, help="Number of episodes to play.")] = 3,
+    seed: Annotated[int, Option(min=0, help="Seed of the scenes and of the sampler's noise.")] = 0,
+    gif: Annotated[
+        Path, Option(help="GIF to write. An existing file is replaced only if the simulator wrote it.")
+    ] = Path("demo.gif"),
     checkpoint: options.Checkpoint = "demo",
     as_json: options.Json = False,
 ) -> None:

@@ -24,7 +24,7 @@ class StrictModel(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
-FrozenT = TypeVar("FrozenT", bound=BaseModel)
+ModelT = TypeVar("ModelT", bound=BaseModel)
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -48,7 +48,7 @@ class _TextLoader(yaml.BaseLoader):
 
 
 def read_bytes(path: Path) -> bytes:
-    """The content of a small file that a user wrote."""
+    """Reads a small file that a user wrote, and refuses one that is too large to be such a file."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_DOCUMENT_BYTES + 1)
@@ -60,7 +60,10 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_yaml(path: Path) -> Any:
-    """Mappings, lists, None and text. Numbers and flags stay text until `validate` converts them."""
+    """Reads a YAML file as mappings, lists, None and text.
+
+    Numbers and booleans stay text until `validate` converts them.
+    """
     try:
         documents = [document for document in yaml.load_all(read_bytes(path), _TextLoader) if document is not None]
     except yaml.MarkedYAMLError as error:
@@ -86,8 +89,8 @@ def read_json(path: Path) -> Any:
         raise FlowerError(f"{path} is not valid JSON: {error}. Correct it, and save it as UTF-8.") from None
 
 
-def validate(model: type[FrozenT], data: Any, source: object) -> FrozenT:
-    """`data` as a `model`. `source` says where it came from, in the error."""
+def validate(model: type[ModelT], data: Any, source: object) -> ModelT:
+    """Converts `data` to a `model`. Errors name `source` as the place that the data came from."""
     try:
         return model.model_validate(data)
     except ValidationError as error:

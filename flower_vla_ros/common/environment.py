@@ -18,7 +18,8 @@ def transport_environment() -> dict[str, str]:
 
 
 def isolated_environment() -> dict[str, str]:
-    """Loopback only, in another domain than the user's, so that a demo or a test can't reach a robot."""
+    """Variables that keep ROS on loopback and out of the user's domain, so that a demo or a test can't reach a
+    robot."""
     # Domains above 101 would use the kernel's ephemeral ports.
     domains = [str(domain) for domain in range(43, 102) if str(domain) != os.environ.get("ROS_DOMAIN_ID")]
     humble = {"ROS_LOCALHOST_ONLY": "1"} if os.environ.get("ROS_DISTRO") == "humble" else {}

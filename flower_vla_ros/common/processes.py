@@ -15,7 +15,7 @@ _EXIT_TIMEOUT_S = 15
 def child(
     arguments: Sequence[str], ended: threading.Event | None = None, stdout: IO[bytes] | None = None
 ) -> AbstractContextManager["subprocess.Popen[bytes]"]:
-    """A `flower-vla` subcommand, as a `program`."""
+    """Runs a `flower-vla` subcommand as a child process, by the rules of `program`."""
     command = [sys.executable, "-m", "flower_vla_ros", *arguments]
     return program(f"flower-vla {arguments[0]}", command, ended, stdout=stdout)
 
@@ -24,7 +24,10 @@ def child(
 def program(
     name: str, command: Sequence[str], ended: threading.Event | None = None, **options: Any
 ) -> Iterator["subprocess.Popen[bytes]"]:
-    """Lives no longer than the block. If it ends sooner it sets `ended`, and if it failed, the block raises."""
+    """Runs a child process until the `with` block ends.
+
+    If the process exits sooner, `ended` is set. If it failed, the block raises a FlowerError.
+    """
     # The kernel ends it if this process is killed.
     process = subprocess.Popen(["setpriv", "--pdeathsig", "TERM", *command], **options)
 
@@ -37,7 +40,7 @@ def program(
     try:
         yield process
         if process.poll():
-            raise FlowerError(f"{name} ended with status {process.returncode}. See its messages.")
+            raise FlowerError(f"{name} ended with status {process.returncode}. Its own output, above, says why.")
     finally:
         process.terminate()
         try:

@@ -22,7 +22,7 @@ def lanczos(distance: Any, sinc: Callable[[Any], Any] = np.sinc) -> Any:
 
 
 def filter_weights(sources: Any, targets: Any, kernel: Callable[[Any], Any]) -> Any:
-    """The [targets, sources] matrix of one axis. Each counts its pixels from 0, as an array or as a tensor."""
+    """The [targets, sources] weights for one axis. Both arguments are pixel indices from 0, as arrays or tensors."""
     scale = len(sources) / len(targets)
     weights = kernel((sources + 0.5 - (targets[:, None] + 0.5) * scale) / max(scale, 1))
     return weights / weights.sum(1)[:, None]
@@ -35,7 +35,7 @@ def _matrix(inputs: int, outputs: int, method: Filter) -> csr_array:
 
 
 def resample(frames: Image, height: int, width: int, method: Filter) -> Image:
-    """uint8 [..., rows, columns, 3] as uint8 [..., height, width, 3], rounded once."""
+    """Resizes uint8 [..., rows, columns, 3] to uint8 [..., height, width, 3], rounding only once."""
     rows, columns = frames.shape[-3:-1]
     if (rows, columns) == (height, width):
         return frames
@@ -48,5 +48,8 @@ def resample(frames: Image, height: int, width: int, method: Filter) -> Image:
 
 
 def stretch(frames: Image, size: int, method: Filter) -> Image:
-    """As `images.resize`, but for a rare value that float32 rounds to the next level."""
+    """Resizes to a square.
+
+    It matches `models.images.resize`, except that float32 rounds a rare value to the next level.
+    """
     return resample(frames, size, size, method)

@@ -19,7 +19,10 @@ from flower_vla_ros.robots.profile import Profile
 
 Times = NDArray[np.int64]
 STILL = 0.005
-"""The largest change of a position, or velocity, that is no motion: in SI units, or of a gripper's stroke."""
+"""A change of position, or a velocity, up to this size counts as no motion.
+
+It is in SI units, or a fraction of a gripper's range.
+"""
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Track:
     times_ns: Times
     values: Floats
     timeout_ns: float = math.inf
-    """After which the robot's controller zeroes a velocity."""
+    """The time after which the robot's controller sets a velocity to zero."""
 
     def between(self, start_ns: int, end_ns: int) -> "Track":
         part = slice(*self.times_ns.searchsorted([start_ns, end_ns]))
@@ -41,7 +44,7 @@ class Track:
         return np.where(index < 0, otherwise, self.values[index])
 
     def integral(self, times_ns: Times) -> Floats:
-        """Of a velocity, from its first command to each time."""
+        """The integral of a velocity, from its first command to each time."""
         index = np.maximum(self.times_ns.searchsorted(times_ns) - 1, 0)
         in_force_s = np.clip(times_ns - self.times_ns[index], 0, self.timeout_ns) / 1e9
         return self._travelled[index] + self.values[index] * in_force_s
@@ -54,7 +57,7 @@ class Track:
 
 @dataclass(frozen=True)
 class Commands:
-    """In the robot's units. No track is empty."""
+    """The recorded commands of each channel, in the robot's units. No track is empty."""
 
     tracks: Mapping[str, Track]
 
@@ -64,11 +67,14 @@ class Commands:
 
     @property
     def channels(self) -> frozenset[str]:
-        """Target poses stand for the end effector's deltas too."""
+        """The channels that have commands. Target poses also count as commands for the end effector's deltas."""
         return frozenset(self.tracks).union(TWIST if self._has_poses else ())
 
     def runs(self, max_gap_ns: int, step_ns: int) -> list[tuple[int, int]]:
-        """Start and end of each stretch without a gap. Its last command lasts a step, or as long as is usual."""
+        """The start and end of each stretch of commands without a gap.
+
+        The last command of a stretch lasts one step, or the stretch's usual interval if that is longer.
+        """
         if not self.tracks:
             return []
         times = np.unique(np.concatenate([track.times_ns for track in self.tracks.values()]))

@@ -79,10 +79,13 @@ class TableBuilder:
         self._files: dict[str, BinaryIO] = {}
         self._counts = {_FRAMES: 0, _MASKS: 0}
         self.name = self._fingerprint()
-        """Of its folder. It changes with the recordings, and with every setting that shapes a sample."""
+        """The name of its folder in the cache.
+
+        It changes with the recordings, and with every setting that affects a sample.
+        """
 
     def build(self, cache: Path, progress: Callable[[], None]) -> None:
-        """Does nothing if the cache has it. `progress` is called after each recording."""
+        """Writes the table, unless the cache has it already. `progress` is called after each recording."""
         if (cache / self.name).exists():
             return
         sampler = Sampler(self._mapping, self._selection)
@@ -126,7 +129,7 @@ class TableBuilder:
         self._files[_SAMPLES].write(np.array([record], self._record_type).tobytes())
 
     def _store(self, frame: Frame) -> tuple[int, int]:
-        """The places of a frame and its mask. Samples that share a frame share its place."""
+        """Stores a frame and its mask, and returns their indices. A frame that several samples share is stored once."""
         if frame not in self._stored:
             side = self._mapping.spec.image_size
             pixels = resize(torch.from_numpy(frame().copy()), side, self._method).numpy()

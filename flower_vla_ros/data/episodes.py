@@ -13,7 +13,7 @@ from flower_vla_ros.robots.action_map import ActionMap
 
 @dataclass(frozen=True)
 class Span:
-    """A part of an episode with one instruction and one author."""
+    """A part of an episode during which neither the instruction nor who drives the robot changes."""
 
     start_ns: int
     end_ns: int
@@ -39,7 +39,7 @@ class Episode:
 
 @dataclass(eq=False)
 class RecordedFrame:
-    """A `Frame` that may know where the instruction's target is."""
+    """A `Frame` from a recording, which may have a mask of the instruction's target."""
 
     decode: Callable[[], Image]
     stamp_ns: int
@@ -56,7 +56,7 @@ class RecordedFrame:
 
 
 Arrival = tuple[int, Callable[[SensorBuffer], None]]
-"""When a reading was received, and a function that adds it."""
+"""The time at which a sensor reading was received, and a function that adds it to a buffer."""
 
 
 class Recording(Protocol):
@@ -65,7 +65,7 @@ class Recording(Protocol):
 
     @property
     def channels(self) -> frozenset[str]:
-        """Those that it holds commands for."""
+        """The channels that the recording has commands for."""
 
     @property
     def description(self) -> str | None:
@@ -77,14 +77,17 @@ class Recording(Protocol):
 
     @property
     def numbers(self) -> Iterable[int]:
-        """Of its episodes, in order."""
+        """The numbers of its episodes, in order."""
 
     def episode(self, number: int) -> Episode: ...
 
     def arrivals(self, episode: Episode, mapping: ActionMap) -> Iterator[Arrival]:
-        """In time order. Episodes must be asked for in their order, with one mapping."""
+        """Yields an episode's sensor readings in time order.
+
+        Ask for the episodes in order, and always with the same mapping.
+        """
 
 
 def needs_pose(dimension: Dimension) -> bool:
-    """Whether the motion that it stands for depends on how the end effector is turned."""
+    """Whether the motion that this dimension describes depends on the end effector's orientation."""
     return dimension.frame == "tool" or dimension.rotation == "euler_xyz_difference"

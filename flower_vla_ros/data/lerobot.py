@@ -40,7 +40,10 @@ class _Feature(BaseModel):
 
     @property
     def labels(self) -> list[str]:
-        """Data sets give names as a list, a list of lists, or lists or places by key."""
+        """The names of the feature's columns.
+
+        Data sets store them as a list, a list of lists, or a mapping to lists or indices.
+        """
         names = self.names or []
         if isinstance(names, dict):
             names = list(names.values() if all(isinstance(group, list) for group in names.values()) else names)
@@ -59,7 +62,7 @@ class _Info(BaseModel):
 
 @dataclass(frozen=True)
 class _Files:
-    """Where one episode is."""
+    """The files that hold one episode."""
 
     data: Path
     videos: Mapping[str, tuple[Path, float]]
@@ -169,7 +172,10 @@ class LeRobotDataSet:
         return "; ".join(f"{key} {feature.labels or list(feature.shape)}" for key, feature in features)
 
     def _places(self, section: str, columns: Mapping[str, Column], usual: str) -> dict[str, tuple[str, int]]:
-        """A column is `NAME` of the usual feature, `FEATURE:NAME` or `FEATURE:PLACE`."""
+        """Finds each column's feature and index.
+
+        A column is written as `NAME` (in the usual feature), `FEATURE:NAME` or `FEATURE:INDEX`.
+        """
         places: dict[str, tuple[str, int]] = {}
         for key, feature in self._info.features.items():
             if len(feature.shape) == 1 and feature.dtype != "string":

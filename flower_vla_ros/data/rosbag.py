@@ -50,7 +50,7 @@ def open_bag(path: Path, profile: Profile, namespace: str | None = None) -> Iter
 
 
 class _Texts:
-    """What a String topic said, and when."""
+    """The messages of a String topic, with their times."""
 
     def __init__(self) -> None:
         self.times_ns: list[int] = []
@@ -143,7 +143,7 @@ class Bag:
         )
 
     def _episode_bounds(self, markers: list[tuple[int, str]]) -> list[tuple[int, int, bool]]:
-        """Start, end, and whether it was discarded."""
+        """For each episode: its start, its end, and whether it was discarded."""
         bounds: list[tuple[int, int, bool]] = []
         start_ns = None if markers and markers[0][1] == "start" else self._reader.start_time
         for time_ns, marker in [*markers, (self._reader.end_time, "stop")]:

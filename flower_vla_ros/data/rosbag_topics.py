@@ -23,12 +23,15 @@ def mask_topic(camera_topic: str) -> str:
 
 class Topics:
     def __init__(self, path: Path, types: Mapping[str, str], profile: Profile, namespace: str | None) -> None:
-        """`types` has each topic that holds messages."""
+        """`types` gives the message type of each topic that has messages in the bag."""
         self._path, self._types = path, types
         self._prefix = self._likeliest_prefix(profile) if namespace is None else f"/{namespace.strip('/')}".rstrip("/")
 
     def find(self, topic: str, *types: str) -> str | None:
-        """The bag's name for it. A camera may have been recorded through its compressed topic."""
+        """The name of a profile's topic in the bag, or None.
+
+        A camera may have been recorded through its compressed topic.
+        """
         name = self._resolved(topic)
         names = [name, f"{name}/compressed"] if types == IMAGE_TYPES else [name]
         found = next((name for name in names if name in self._types), None)

@@ -17,11 +17,11 @@ from flower_vla_ros.robots.channels import Values
 from flower_vla_ros.robots.pose import Pose
 
 _LEAD_IN_STEPS = 2
-"""Kept before the first motion, so that the policy learns to set off from rest."""
+"""Idle steps that are kept before the first motion, so that the policy learns to start from rest."""
 _RUN_OUT_NS = 500_000_000
-"""Kept after the last motion, so that it learns to stay."""
+"""Idle time that is kept after the last motion, so that the policy learns to hold still."""
 _DUE_STEPS = 0.75
-"""A frame this long after the last sample makes the next one, which allows for a camera's jitter."""
+"""A frame becomes the next sample if it is this many steps after the last. Less than 1 allows for a camera's jitter."""
 _ROUNDING_NS = 1000
 
 
@@ -89,7 +89,7 @@ class Sampler:
                 yield from self._episode_samples(recording, recording.episode(number), names[0])
 
     def check_complete(self, source: object) -> None:
-        """Call after the last recording."""
+        """Refuses data without samples, or without commands for some channel. Call it after the last recording."""
         if not self.tally.samples:
             raise FlowerError(f"Nothing in {source} can be used. {self.tally.reasons().rstrip('.')}.")
         if silent := [name for name in self.mapping.channels if name not in self.tally.commanded]:
@@ -124,7 +124,8 @@ class Sampler:
             tally.dropped_s[reason] += duration_ns / 1e9
 
     def _usable(self, episode: Episode, span: Span, dropped_ns: Counter[str]) -> Iterator[tuple[Span, int]]:
-        """The parts in which samples begin, each with the time up to which their actions may reach."""
+        """Yields the parts of `span` in which samples may begin, each with the time up to which their actions may
+        reach."""
         selection, step_ns = self._selection, self.mapping.step_ns
         instruction = (selection.instruction or span.instruction).strip()
         faults = {
@@ -179,7 +180,8 @@ class Sampler:
         dropped_ns["cameras or joint states missing"] += sum(span.end_ns - span.start_ns for span, _ in spans) - kept_ns
 
     def _complete_inputs(self, recording: Recording, episode: Episode) -> Iterator[SensorBuffer]:
-        """The node's buffers, each time that they hold a new and fresh observation."""
+        """Replays the sensors into the node's own buffer, and yields it whenever it holds a new and fresh
+        observation."""
         inputs = SensorBuffer(self.mapping.profile, self.mapping)
         max_age_ns = self.mapping.profile.safety.max_input_age_s * 1e9
         seen_ns = previous_ns = 0

@@ -1,4 +1,4 @@
-"""What an evaluation needs from a simulator, and MuJoCo's answer to it."""
+"""The interface that an evaluation needs from a simulator, and its implementation for MuJoCo."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -18,7 +18,7 @@ from flower_vla_ros.sim.tasks import Task, draw_layout, episode_random
 class Assignment:
     instruction: str
     wrong_instruction: str
-    """Asks for something else in the same scene."""
+    """An instruction that asks for another object in the same scene."""
     time_limit_s: float
 
 
@@ -28,7 +28,7 @@ class Reading:
     pose: Pose | None
     """What the profile's `pose_topic` would carry."""
     tool_in_world: Floats
-    """For measuring smoothness; no policy sees it."""
+    """The tool's position, for measuring smoothness. No policy sees it."""
     success: bool
 
 
@@ -44,7 +44,7 @@ class Environment(Protocol):
     def read(self) -> Reading: ...
 
     def photograph(self, camera: str, width: int, height: int) -> Frame:
-        """This moment from a camera role or `overview`. Most frames are never called for."""
+        """Captures the present view of a camera role or of `overview`. It is rendered only if the result is called."""
         ...
 
     def advance(self, command: Values | None) -> None:

@@ -14,14 +14,17 @@ from flower_vla_ros.evaluation.rollout import EvalSettings, Outcome
 from flower_vla_ros.evaluation.runners import Runners, expand_tasks
 
 _EPISODES_A_WORKER = 10
-"""Fewer take less time than a process takes to start."""
+"""The fewest episodes for which a worker is started. Fewer would take less time than starting its process."""
 _runners = cache(Runners)
 
 
 def evaluate(
     tasks: Sequence[str], episodes: int, conditions: EvalSettings, results: Results | None = None, workers: int = 0
 ) -> Iterator[Outcome]:
-    """Each outcome as it comes, beginning with those that `results` holds. 0 `workers` chooses a number."""
+    """Yields each episode's outcome, beginning with those that `results` already holds.
+
+    If `workers` is 0, their number is chosen automatically.
+    """
     jobs = []
     for task in expand_tasks(tasks, episodes, conditions):
         for episode in range(episodes):

@@ -43,7 +43,7 @@ class Replay:
         self._random = np.random.default_rng(seed)
 
     def run(self, path: Path, episodes: int, every: int | None = None) -> Iterator[Comparison]:
-        """The first `episodes` usable ones, or all for 0, with a prediction `every` so many steps."""
+        """Replays the first `episodes` usable episodes, or all if that is 0, and predicts once in `every` steps."""
         by_episode = groupby(self._samples(path), lambda pair: pair[0].episode)
         for _, samples in islice(by_episode, episodes or None):
             for sample, description in islice(samples, 0, None, every or self._policy.spec.play_steps):

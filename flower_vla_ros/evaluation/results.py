@@ -97,7 +97,7 @@ class Results:
 
 
 def _fingerprint(conditions: EvalSettings) -> str:
-    """Changes when the checkpoint is trained further in the same place."""
+    """A fingerprint of the checkpoint's files. It changes if the checkpoint is trained further in the same folder."""
     if conditions.checkpoint == "expert" or is_remote(conditions.checkpoint):
         return ""
     source = locate(conditions.checkpoint)

@@ -16,7 +16,7 @@ from flower_vla_ros.sim.tasks import choose_action_space, find_task
 
 
 def expand_tasks(names: Sequence[str], episodes: int, conditions: EvalSettings) -> list[str]:
-    """Each task once, with a suite's tasks in its place. What can't be run is refused before anything is loaded."""
+    """Lists each task once, and replaces a suite by its tasks. Refuses what can't be run before anything is loaded."""
     if any(name.startswith("libero") for name in names):
         return list(dict.fromkeys(task for name in names for task in libero_tasks(name, episodes, conditions)))
     for name in names:

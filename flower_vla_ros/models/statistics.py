@@ -34,7 +34,7 @@ class Statistics(StrictModel):
         return self
 
     def normalise(self, values: ArrayLike) -> Floats:
-        """[..., dimensions], clipped to the range."""
+        """Maps [..., dimensions] from the data's units to the range -1 to 1, and clips to that range."""
         values, low = np.asarray(values, np.float64), np.array(self.low)
         scaled = np.clip(2 * (values - low) / (self.high - low + EPSILON) - 1, -1, 1)
         return np.where(self.normalized or True, scaled, values).astype(np.float32)
@@ -45,7 +45,7 @@ class Statistics(StrictModel):
 
 
 class Percentiles(Statistics):
-    """Files from the authors' data pipelines also hold means and extremes."""
+    """Statistics from the authors' data pipelines. Their other keys, such as means and extremes, are ignored."""
 
     model_config = ConfigDict(extra="ignore")
 

@@ -1,4 +1,4 @@
-"""A policy on a server, as a Policy here. Needs no torch."""
+"""The `Policy` that forwards each prediction to a server. It needs no torch."""
 
 import weakref
 from collections.abc import Mapping, Sequence
@@ -40,11 +40,14 @@ class _Greetings:
 
     def __call__(self, fields: dict[Any, Any]) -> None:
         if VERSION_KEY not in fields:
-            raise FlowerError("it does not describe its policy. For a stock openpi server, set spec_file.")
+            raise FlowerError("the server does not describe its policy. For a stock openpi server, set spec_file.")
         metadata = validate(Metadata, fields, "its metadata")
         self.first = self.first or metadata
         if not metadata.has_policy_of(self.first):
-            raise FlowerError("it now serves another kind of policy. Bring the first one back, or restart this client.")
+            raise FlowerError(
+                "the server now has another kind of policy than at the first connection. "
+                "Serve the earlier policy again, or restart this client."
+            )
 
 
 class RemotePolicy(Policy):
@@ -65,7 +68,7 @@ class RemotePolicy(Policy):
             assert self._metadata
             self._spec = self._metadata.policy_spec
         self.policy_timing: Any = None
-        """What the server said of the last prediction."""
+        """The timing that the server reported for the last prediction."""
         weakref.finalize(self, self._link.close)
         if options.action_space not in (None, self._spec.action_space):
             self.close()
@@ -97,7 +100,8 @@ class RemotePolicy(Policy):
         message = pack(request_message(request.resized(self.spec)))
         if len(message) > (limit := self._metadata.max_message_bytes):
             raise FlowerError(
-                f"{self._link.url} takes {limit} bytes, and this request has {len(message)}. Use smaller images."
+                f"{self._link.url} accepts requests of up to {limit} bytes, and this one has {len(message)}. "
+                "Use smaller images."
             )
         return message
 
@@ -120,7 +124,7 @@ class RemotePolicy(Policy):
 
 
 def connect(url: str, settings: Mapping[str, Any]) -> RemotePolicy:
-    """`settings` are the keywords of `load_policy`."""
+    """Connects to the server at `url`. `settings` are the keywords that were given to `load_policy`."""
     if theirs := [name for name in settings if name not in ClientOptions.model_fields]:
         raise FlowerError(
             f"{theirs[0]} is set, but the checkpoint is a server, whose client takes only "

@@ -15,7 +15,10 @@ from flower_vla_ros.errors import FlowerError
 MAX_MESSAGE_BYTES = 16 << 20
 MAX_LIST_LENGTH = 512
 MAX_VALUES = 8192
-"""Outside arrays. A byte on the wire can become a whole Python object, so size alone would not bound the memory."""
+"""The most values that a message may hold outside arrays.
+
+One byte on the wire can become a whole Python object, so the size limit alone would not bound the memory.
+"""
 MAX_AXES = 4
 _NUMBERS = re.compile(r"[<>|=]?(b1|[iu][1248]|f[248])")
 _TOO_MANY = f"it holds over {MAX_VALUES} separate values, and images must be arrays, not lists"
@@ -26,7 +29,7 @@ def pack(message: dict[str, Any]) -> bytes:
 
 
 def unpack(data: bytes) -> dict[Any, Any]:
-    """A map, whose arrays are read-only."""
+    """Decodes one msgpack map. Its arrays are read-only."""
     budget = MAX_VALUES
 
     def counted(container: Any) -> Any:

@@ -54,7 +54,7 @@ class Link:
             return self._ask(self._connect(end), request, end)
 
     def close(self) -> None:
-        """The next exchange connects again."""
+        """Closes the connection. The next exchange opens a new one."""
         connection, self._connection = self._connection, None
         if connection:
             _cut(connection.socket)
@@ -62,7 +62,10 @@ class Link:
 
     @contextmanager
     def _exclusive(self) -> Iterator[float]:
-        """Gives the deadline. Replies carry no ids, so no socket outlives a failure: it could hold a late one."""
+        """Locks the connection and yields the deadline.
+
+        Any failure closes the socket: replies carry no ids, so a late one could be taken for the next answer.
+        """
         with self._lock:
             end = time.monotonic() + self._deadline_s
             try:

@@ -16,7 +16,7 @@ class StockServer(StrictModel):
     spec: PolicySpec
     image_keys: dict[str, str] = Field(description="By camera role. A dot nests: images.cam_high.")
     state_keys: dict[str, tuple[NonNegativeInt, ...] | Literal["all"]] = Field(
-        default_factory=dict, description="The places in `spec.state` that go under each key."
+        default_factory=dict, description="The indices of `spec.state` to send under each key."
     )
     channels_first: bool
     turn_180: bool = False
@@ -32,7 +32,9 @@ class StockServer(StrictModel):
         if spec.preprocessing:
             raise ValueError("spec has preprocessing. Remove it, and use image_size, pad and turn_180 instead.")
         if {place for key in self.state_keys for place in self._places(key)} != set(range(len(spec.state))):
-            raise ValueError(f"state_keys must send the {len(spec.state)} places of spec.state, counted from 0.")
+            raise ValueError(
+                f"state_keys must send all {len(spec.state)} places of spec.state. List their indices, from 0."
+            )
         if clashes := [key for key in keys if sum(f"{other}.".startswith(f"{key}.") for other in keys) > 1]:
             raise ValueError(f"The key {clashes[0]!r} is used twice. Give each image and state its own.")
         return self

@@ -1,4 +1,4 @@
-"""What our server and our client say to each other within openpi's protocol."""
+"""The messages between our server and our client, which extend openpi's protocol."""
 
 import os
 from dataclasses import replace
@@ -86,7 +86,10 @@ def served_request(spec: PolicySpec, observation: Observation, *sampling: Any) -
 
 
 def read_token(path: Path | None) -> str | None:
-    """From the file, or else from the environment. Never from a command line, which other users can see."""
+    """Reads the token from a file, or else from the environment.
+
+    It is never a command-line argument, because other users can see those.
+    """
     if path is None and not os.environ.get(TOKEN_VARIABLE):
         return None
     text = read_bytes(path.expanduser()).decode("utf-8-sig", "replace") if path else os.environ[TOKEN_VARIABLE]

@@ -11,7 +11,8 @@ from flower_vla_ros.robots.profile import Profile
 
 
 def describe_channel(profile: Profile, name: str, column: int) -> Dimension:
-    """A channel as a policy trained through this profile has it: SI units, and a gripper from 0 closed to 1 open."""
+    """Describes a channel as it is trained through this profile: in SI units, with grippers from 0 (closed) to 1
+    (open)."""
     channel = profile.channels[name]
     if channel.kind is Kind.JOINT:
         meaning: dict[str, object] = {"quantity": "joint", "unit": profile.joints[name].si_unit}
@@ -33,7 +34,10 @@ def describe_actions(profile: Profile, space: str) -> tuple[Dimension, ...]:
 
 
 def describe_state(profile: Profile, space: str) -> tuple[Dimension, ...]:
-    """The joints and grippers that the action space drives; all joints if it drives the end effector."""
+    """Describes the state input: the joints and grippers that the action space drives.
+
+    If it drives the end effector, all joints are included.
+    """
     channels = [profile.channels[name] for name in profile.action_channels(space) if name]
     names = [channel.name for channel in channels if channel.kind in (Kind.JOINT, Kind.GRIPPER)]
     if any(channel.is_cartesian for channel in channels):
@@ -51,7 +55,10 @@ def check_action_width(profile: Profile, space: str, width: int) -> None:
 
 
 class ActionMap:
-    """One policy on one robot. Refuses a pairing in which any number's meaning is unknown or disputed."""
+    """The conversion between one policy and one robot.
+
+    The constructor fails if the meaning of any number is unknown, or if the checkpoint and the profile disagree on it.
+    """
 
     def __init__(self, profile: Profile, spec: PolicySpec) -> None:
         self.profile, self.spec = profile, spec
@@ -72,20 +79,26 @@ class ActionMap:
         targets = [(index, self._channel(dimension)) for index, dimension in enumerate(spec.actions)]
         self._indices = [index for index, name in targets if name]
         self.channels = tuple(name for _, name in targets if name)
-        """The valid, mapped dimensions."""
+        """The channels that the policy drives, in the order of its dimensions."""
         if not self.channels:
-            raise FlowerError(f"actions.{spec.action_space} maps none of the checkpoint's dimensions. Map some.")
+            raise FlowerError(
+                f"actions.{spec.action_space} has null for every dimension that the checkpoint predicts. "
+                "Name the channels that they should drive."
+            )
         self.dimensions = {name: spec.actions[i] for name, i in zip(self.channels, self._indices, strict=True)}
         self._scale, self._offset = np.array([self._affine(d, name) for name, d in self.dimensions.items()]).T
         self.lead_steps = tuple(self._lead_steps(name) for name in self.channels)
-        """How far ahead of the others each channel is played."""
+        """For each channel, how many steps early it is played because of its output's `lead_s`."""
         self._check_deltas()
 
         self._state_channels = [self._state_channel(dimension) for dimension in spec.state]
         self._state_affine = [self._affine(d, name) for d, name in zip(spec.state, self._state_channels, strict=True)]
 
     def to_robot(self, actions: Floats) -> Floats:
-        """[steps, valid dimensions] to [steps, channels]. End-effector columns become metres and radians a step."""
+        """Converts [steps, valid dimensions] to [steps, channels] in the robot's units.
+
+        End-effector columns become metres and radians per step.
+        """
         return actions[:, self._indices].astype(np.float64) * self._scale + self._offset
 
     def from_robot(self, rows: Floats) -> Floats:
@@ -93,7 +106,7 @@ class ActionMap:
         return (rows - self._offset) / self._scale
 
     def state(self, positions: Mapping[str, float]) -> Floats | None:
-        """`Observation.state`, from the joint states."""
+        """Computes `Observation.state` from the joint states. None if the policy reads no state."""
         if not self.spec.state:
             return None
         commands = as_commands(self.profile, positions)
@@ -111,7 +124,7 @@ class ActionMap:
         name = channels[dimension.column]
         if self.spec.robot and name not in (None, dimension.name):
             raise FlowerError(
-                f"actions.{self.spec.action_space} of profile {self.profile.name} has {name} at place "
+                f"actions.{self.spec.action_space} of profile {self.profile.name} has {name} in column "
                 f"{dimension.column}, where the checkpoint was trained with {dimension.name} of {self.spec.robot}. "
                 "Use the profile that it was trained with, or fine-tune it for this one."
             )
@@ -127,7 +140,7 @@ class ActionMap:
         return name
 
     def _affine(self, dimension: Dimension, name: str) -> tuple[float, float]:
-        """The robot's value is scale * number + offset."""
+        """Returns the scale and the offset for which the robot's value is scale * number + offset."""
         ours = describe_channel(self.profile, name, dimension.column)
         needed = [
             key for key in ("unit", "frame", "rotation", "adds_to", "open", "closed") if getattr(ours, key) is not None
@@ -167,11 +180,17 @@ class ActionMap:
         for group in (TWIST[:3], TWIST[3:]):
             found = {(d.frame, d.rotation, d.adds_to) for name, d in self.dimensions.items() if name in group}
             if len(found) > 1:
-                raise FlowerError(f"The checkpoint gives {list(group)} differing conventions: {found}. Give them one.")
+                raise FlowerError(
+                    f"The checkpoint gives {list(group)} differing conventions: {found}. "
+                    "Give these dimensions the same frame, rotation and adds_to."
+                )
 
 
 def as_commands(profile: Profile, positions: Mapping[str, float]) -> dict[str, float]:
-    """The command that stands for each measured joint and gripper. A gripper's may differ from its state."""
+    """Converts joint states to the commands that would hold them.
+
+    A gripper may be commanded in other units than it reports.
+    """
     grippers = {
         name: profile.grippers[name].command(stroke.opening(positions[stroke.joint]))
         for name, stroke in profile.strokes.items()

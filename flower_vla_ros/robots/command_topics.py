@@ -26,7 +26,7 @@ _POSE_FIELDS = (*(f"pose.position.{axis}" for axis in "xyz"), *(f"pose.orientati
 
 
 class GripperRange(StrictModel):
-    """A gripper as another joint shows it."""
+    """The joint that reports a gripper's opening, and its position when the gripper is open and closed."""
 
     joint: str
     open: float
@@ -39,7 +39,7 @@ class GripperRange(StrictModel):
         return self
 
     def opening(self, position: float) -> float:
-        """0 when closed, 1 when open."""
+        """Converts the joint's position to 0 for closed and 1 for open."""
         return (position - self.closed) / (self.open - self.closed)
 
 
@@ -56,7 +56,10 @@ class Stream(StrictModel):
     @model_validator(mode="before")
     @classmethod
     def _with_short_type(cls, keys: Any) -> Any:
-        """A standard type may have its full name, as `ros2 topic list -t` prints it. With `fields` it is custom."""
+        """Accepts a standard type's full name, as `ros2 topic list -t` prints it.
+
+        With `fields`, a type counts as custom.
+        """
         if isinstance(keys, dict) and not keys.get("fields") and keys.get("type") in STANDARD_TYPES.values():
             return keys | {"type": keys["type"].rpartition("/")[2]}
         return keys
@@ -81,12 +84,12 @@ class Stream(StrictModel):
 
     @property
     def wire_names(self) -> list[str]:
-        """The joints as the robot's driver calls them."""
+        """The names of the joints as the robot's driver knows them, without `prefix`."""
         return [name.removeprefix(self.prefix) for name in self.joints]
 
     @cached_property
     def layout(self) -> dict[str, str | tuple[str, ...]]:
-        """The channel or channels in each field of a message that carries no joint names."""
+        """For a message type without joint names, the channel or channels that each field holds."""
         if self.drives:
             fields = _TWIST_FIELDS if self.drives == "end_effector" else ("linear.x", "angular.z")
             stem = "twist." if self.type == "TwistStamped" else ""
@@ -102,7 +105,7 @@ class Stream(StrictModel):
         return self.joints or tuple(name for names in groups for name in names)
 
     def read(self, message: Any) -> Values:
-        """The values in a message from rclpy or from a bag. A trajectory counts by its last point."""
+        """Reads the channels' values from a message of rclpy or of a bag. Of a trajectory, it reads the last point."""
         if self.type == "JointState":
             return named_positions(self.topic, self.prefix, message.name, message.position)
         if self.type == "JointTrajectory":
@@ -139,7 +142,7 @@ class Output(Stream):
 
 class TeleopStream(Stream):
     grippers: dict[str, GripperRange] = Field(
-        {}, description="Leader grippers whose name or stroke is not the robot's."
+        {}, description="Grippers of the leader whose joint name or range differs from the robot's."
     )
 
     @model_validator(mode="after")
@@ -156,12 +159,12 @@ def named_positions(topic: str, prefix: str, names: Any, positions: Any) -> Valu
 
 
 def read_mirror(message: Any) -> Values:
-    """The command in a JointState of the node's `~/commands`."""
+    """Reads a command from the node's `~/commands` topic, which mirrors every output as one JointState."""
     columns = zip(message.name, message.position, message.velocity, strict=True)
     return {name: float(velocity if name in VELOCITIES else position) for name, position, velocity in columns}
 
 
 def stamp_ns(message: Any) -> int:
-    """A message's header stamp; 0 if it has none."""
+    """A message's header stamp, or 0 if it has no header."""
     header = getattr(message, "header", None)
     return int(header.stamp.sec) * 1_000_000_000 + int(header.stamp.nanosec) if header else 0

@@ -40,7 +40,7 @@ _TURNS = {
 
 
 def check_image(message: Any, camera: Camera) -> None:
-    """All that can be checked without touching the pixels."""
+    """Refuses a message whose encoding or size is unusable. It does not read the pixels."""
     if hasattr(message, "format"):
         if "compressedDepth" in message.format or message.format.startswith(("16UC1", "32FC1")):
             raise FlowerError(f"{camera.topic} carries depth ({message.format!r}). Use a colour topic.")
@@ -65,7 +65,7 @@ def check_image(message: Any, camera: Camera) -> None:
 
 
 def decode_image(message: Any, camera: Camera) -> Image:
-    """[height, width, 3]. It may be a view of the message's bytes."""
+    """Decodes a message to RGB, [height, width, 3]. The result may be a view of the message's bytes."""
     check_image(message, camera)
     decode = _decode_compressed if hasattr(message, "format") else _decode_raw
     return turned(decode(message, camera), camera)

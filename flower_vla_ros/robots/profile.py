@@ -65,7 +65,8 @@ class Profile(StrictModel):
 
     @cached_property
     def strokes(self) -> dict[str, GripperRange]:
-        """Where the joint states show each gripper."""
+        """For each gripper, the joint that reports it in the joint states, and that joint's open and closed
+        positions."""
         return {
             name: gripper.state or GripperRange(joint=name, open=gripper.open, closed=gripper.closed)
             for name, gripper in self.grippers.items()
@@ -97,7 +98,9 @@ class Profile(StrictModel):
     @model_validator(mode="after")
     def _is_consistent(self) -> "Profile":
         if self.version != FORMAT_VERSION:
-            raise ValueError(f"version is {self.version}, but this release reads {FORMAT_VERSION}. Upgrade it.")
+            raise ValueError(
+                f"version is {self.version}, but this release reads {FORMAT_VERSION}. Upgrade flower_vla_ros."
+            )
         mimics = [name for gripper in self.grippers.values() for name in gripper.mimics]
         _once("joints and grippers", [*self.joints, *self.grippers, *mimics, *BASE, *CARTESIAN])
         known, wire = self.names_of(Kind.JOINT, Kind.GRIPPER, Kind.BASE, Kind.TWIST), list(self.channels)
@@ -108,7 +111,7 @@ class Profile(StrictModel):
         _among("teleop.inputs", self.teleop_channels, wire)
         _among("teleop.inputs.grippers", [n for s in self.teleop.inputs for n in s.grippers], list(self.grippers))
         if {Kind.TWIST, Kind.POSE} <= {self.channels[name].kind for name in sent}:
-            raise ValueError("outputs command the end effector by both twist and pose. Keep one of them.")
+            raise ValueError("outputs command the end effector by both twist and pose. Keep only one of the two.")
         for output in self.outputs:
             self._check_output(output)
         for space, channels in self.actions.items():
@@ -166,7 +169,7 @@ def shipped_profiles() -> list[str]:
 
 
 def load_profile(robot: str | Path) -> Profile:
-    """`robot` is the name of a shipped profile, or a file."""
+    """Reads a profile. `robot` is the name of a shipped profile, or the path of a YAML file."""
     path = CONFIG / "robots" / f"{robot}.yaml" if robot in shipped_profiles() else Path(robot).expanduser()
     if not path.is_file():
         raise FlowerError(

@@ -1,4 +1,4 @@
-"""What the profile and the URDF say together: each joint's limits, and where the end effector is."""
+"""Combines the profile and the URDF into each joint's limits and the end effector's pose."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _SAME_POSE = 1e-6
 
 @dataclass(frozen=True)
 class JointLimits:
-    """In the joint's own unit."""
+    """A joint's range and speed limits, in the unit that the profile gives it."""
 
     lower: float
     upper: float
@@ -24,7 +24,10 @@ class JointLimits:
 
 
 class RobotModel:
-    """Refuses to exist until all that it takes to move `channels` safely is known."""
+    """A robot's limits and kinematics.
+
+    The constructor fails if anything needed to move `channels` safely is unknown.
+    """
 
     def __init__(self, profile: Profile, channels: Collection[str], description: str | None = None) -> None:
         self._profile = profile
@@ -34,7 +37,7 @@ class RobotModel:
         elif description:
             joints = parse_joints(description, profile.description_topic)
         self.described = bool(joints.keys() & profile.joints.keys())
-        """Whether the URDF is of this robot."""
+        """Whether there is a URDF that has any of the profile's joints."""
         source = profile.urdf or profile.description_topic
         commanded = {name for output in profile.outputs_for(channels) for name in output.channels}
         self.limits: dict[str, JointLimits] = {}
@@ -47,14 +50,14 @@ class RobotModel:
 
         palms = [joints[stroke.joint].parent for stroke in profile.strokes.values() if stroke.joint in joints]
         self.arms = [arm_chain(joints, link, profile.joints) for link in palms]
-        """The chain to each gripper that the URDF has."""
+        """The kinematic chain to each gripper that the URDF contains."""
 
         self._chain: Chain | None = None
         effector = profile.end_effector
         if effector and effector.tip_link and CARTESIAN & commanded:
             if not joints:
                 raise FlowerError(
-                    f"end_effector.tip_link needs a URDF, and none has come on {source}. "
+                    f"end_effector.tip_link needs a URDF, and none has been received on {source}. "
                     "Start robot_state_publisher, or set `urdf` in the profile."
                 )
             self._chain = Chain(joints, effector.frame, effector.tip_link)
@@ -63,11 +66,11 @@ class RobotModel:
                     raise FlowerError(f"{name} moves {effector.tip_link}, but is not under `joints`. Add it there.")
 
     def tip_pose(self, positions: Mapping[str, float]) -> Pose | None:
-        """None if the pose comes from a topic, or is not needed."""
+        """The end effector's pose by forward kinematics. None if the pose comes from a topic, or is not needed."""
         return self._chain.pose(self.in_si(positions)) if self._chain else None
 
     def differs(self, other: "RobotModel", joints: Collection[str], positions: Mapping[str, float]) -> bool:
-        """In the limits of `joints`, or in where the tip is."""
+        """Whether `other` gives any of `joints` different limits, or puts the end effector somewhere else."""
         ours, theirs = self.tip_pose(positions), other.tip_pose(positions)
         moved = ours and theirs and abs(ours.motion_to(theirs)).max() > _SAME_POSE
         return bool(moved) or any(self.limits[name] != other.limits[name] for name in joints)
@@ -76,7 +79,10 @@ class RobotModel:
         return {name: positions[name] / joint.per_si for name, joint in self._profile.joints.items()}
 
     def out_of_bounds(self, channels: Collection[str], positions: Mapping[str, float], pose: Pose | None) -> str | None:
-        """Why `channels` can't be commanded from here: further outside a limit than one command may move."""
+        """The reason why `channels` can't be commanded from this position, or None if they can.
+
+        They can't if the robot is further outside a limit than one command may move it.
+        """
         period_s, effector = self._profile.period_s, self._profile.end_effector
         for name in (name for output in self._profile.outputs_for(channels) for name in output.channels):
             if limits := self.limits.get(name):
@@ -100,7 +106,7 @@ class RobotModel:
 
 
 def _limits(name: str, joint: Joint, described: UrdfJoint | None, source: object) -> JointLimits:
-    """The tighter of the two sources."""
+    """A joint's limits from the profile and the URDF. Where both give one, the tighter one applies."""
 
     def given(key: str, urdf_key: str) -> list[float]:
         from_urdf = getattr(described, urdf_key, None)

@@ -14,7 +14,7 @@ _DEFAULT_LEAD_S = 0.25
 
 
 class Topic(StrictModel):
-    """A section that may be written as its topic alone."""
+    """A section that may be abbreviated to just its topic name."""
 
     topic: str = Field(pattern=TOPIC_PATTERN)
 
@@ -40,7 +40,9 @@ class JointStates(Topic):
 
 
 class Button(Topic):
-    index: int | None = Field(None, ge=0, description="Of a Joy message's buttons. Without it the topic is a Bool.")
+    index: int | None = Field(
+        None, ge=0, description="Index in a Joy message's buttons. Without it, the topic is a Bool."
+    )
 
 
 class Rates(StrictModel):
@@ -161,7 +163,7 @@ class Column(StrictModel):
 
 
 class DataSet(StrictModel):
-    """Where a LeRobot data set keeps this robot's cameras and channels."""
+    """Which features of a LeRobot data set hold this robot's cameras and channels."""
 
     cameras: dict[str, str] = Field({})
     actions: dict[str, Column] = Field({})

@@ -64,7 +64,7 @@ def _parse_joint(element: ElementTree.Element) -> UrdfJoint:
 
 
 class Chain:
-    """The joints from one link down to another."""
+    """The kinematic chain from a base link down to a tip link."""
 
     def __init__(self, joints: Mapping[str, UrdfJoint], base_link: str, tip_link: str) -> None:
         by_child = {joint.child: joint for joint in joints.values()}

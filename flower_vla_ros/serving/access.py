@@ -1,4 +1,4 @@
-"""Who may use the server, and how many at once. Everything is refused before its body is read."""
+"""Checks a client's token and origin, and the number of clients. A refusal comes before the body is read."""
 
 import hmac
 from collections.abc import Iterator

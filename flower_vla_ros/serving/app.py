@@ -32,7 +32,7 @@ _CLOSED_ON_ERROR = 1011
 
 
 def build_app(hosted: Hosted, settings: ServerSettings) -> Starlette:
-    """Returns once the policy is warm."""
+    """Builds the application. It returns only when the policy has been warmed up."""
     service = _Service(hosted, settings)
     routes = [
         WebSocketRoute("/", service.converse),
@@ -166,7 +166,7 @@ def _needs_resizing(query: PolicyRequest, spec: PolicySpec) -> bool:
 
 
 def _printable(error: FlowerError) -> str:
-    """A message may quote the request, and JSON can hold halves of characters."""
+    """The error as text that can be sent. It may quote the request, and JSON can hold unpaired surrogates."""
     return str(error).encode(errors="replace").decode()[:2000]
 
 
@@ -175,7 +175,7 @@ def _has_left(incoming: "asyncio.Future[Message]") -> bool:
 
 
 async def _unless_gone(work: Coroutine[Any, Any, Answer], incoming: "asyncio.Future[Message]") -> Answer:
-    """A client that gives up closes its connection, and its request must not take a place in a batch."""
+    """Awaits `work`, but cancels it if the client disconnects, so that its request takes no place in a batch."""
     task = asyncio.ensure_future(work)
     try:
         await asyncio.wait((task, incoming), return_when=asyncio.FIRST_COMPLETED)

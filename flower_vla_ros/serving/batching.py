@@ -1,4 +1,4 @@
-"""Runs the waiting requests as one batch, on a thread, so that the server answers meanwhile."""
+"""Runs the waiting requests as one batch, on its own thread so that the server stays responsive."""
 
 import asyncio
 import logging
@@ -31,7 +31,10 @@ def _answer(chunk: ActionChunk, inference_s: float) -> Answer | RefusedError:
 
 
 def _refusal(error: Exception, batch_size: int) -> RefusedError:
-    """A new error, since the traceback of this one holds the whole batch."""
+    """Converts an exception to an HTTP error.
+
+    The result is a new object, because the original's traceback keeps the whole batch in memory.
+    """
     if isinstance(error, FlowerError) and not isinstance(error, DeviceError):
         return RefusedError(400, str(error))
     _log.error("Inference failed on a batch of %d.", batch_size, exc_info=error)
@@ -39,7 +42,7 @@ def _refusal(error: Exception, batch_size: int) -> RefusedError:
 
 
 class Batcher:
-    """No request waits for company: a batch is whatever arrived while the last one ran."""
+    """Batches requests without delaying any: a batch is whatever arrived while the previous one ran."""
 
     def __init__(self, settings: ServerSettings, metrics: Metrics) -> None:
         self._settings, self._metrics = settings, metrics
@@ -49,7 +52,7 @@ class Batcher:
         metrics.waiting.set_function(self._waiting.__len__)
 
     async def answer(self, policy: Policy, request: PolicyRequest) -> Answer:
-        """Cancelling it takes the request out of the queue."""
+        """Queues a request and awaits its answer. Cancelling the call removes the request from the queue."""
         if len(self._waiting) >= self._settings.max_queue:
             raise RefusedError(
                 503,

@@ -1,4 +1,4 @@
-"""Reads each kind of client's request, and puts the policy's actions in that client's terms or refuses the pairing."""
+"""Translates the requests of existing clients, and converts the policy's actions to their conventions."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class Preset:
 
     name: str
     cameras: Mapping[str, str]
-    """Its key for each camera role."""
+    """The client's key for each camera role."""
     actions: tuple[Meaning, ...]
     rate_hz: float | None = None
     sends_state: bool = False
@@ -58,7 +58,7 @@ OPENVLA = Preset(
 
 
 def translate(message: Message, spec: PolicySpec, *, instruction: str | None) -> Translation:
-    """`instruction` stands in for a missing prompt."""
+    """Recognises the client by the message's keys, and reads its request. `instruction` replaces a missing prompt."""
     prompt = message.get("prompt", instruction)
     if prompt is None:
         raise FlowerError("The request has no prompt. Send one, or start the server with --instruction.")
@@ -107,7 +107,8 @@ def _aloha(message: Message, spec: PolicySpec, prompt: Any) -> Translation:
 
 
 def _without_bars(image: Image) -> Image:
-    """The client pads its 4:3 frames to a square, but the policies here were trained on stretched ones."""
+    """Removes the black bars with which the client pads 4:3 frames, since our policies were trained on stretched
+    ones."""
     bar = len(image) // 8
     padded = bar and len(image) == image.shape[1] and not image[:bar].any() and not image[-bar:].any()
     return image[bar:-bar] if padded else image
@@ -121,7 +122,11 @@ def image_at(fields: Any, key: str) -> Image:
 
 
 def pair(preset: Preset, spec: PolicySpec) -> Callable[[Floats], Floats]:
-    """Only a gripper's sense is converted. Any other difference means that the policy is for another robot."""
+    """Returns the function that converts the policy's actions for this client.
+
+    Only a gripper's open and closed values are converted. Any other difference means that the policy is for another
+    robot, and is refused.
+    """
     if problem := _difference(preset, spec):
         raise FlowerError(f"This policy can't serve {preset.name}: {problem}. Serve one that was trained for it.")
     scale, offset = np.ones(len(spec.actions), np.float32), np.zeros(len(spec.actions), np.float32)

@@ -28,7 +28,7 @@ class Act:
     encoded: bool
 
     def reply(self, actions: Floats) -> Any:
-        """The first action, as a bare array; as a string of that if the request was one."""
+        """The chunk's first action as a JSON array. It is encoded as a string if the request was."""
         array = array_to_json(self.convert(actions[0]).astype(np.float64))
         return json.dumps(array) if self.encoded else array
 

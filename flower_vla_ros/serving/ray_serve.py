@@ -46,7 +46,10 @@ def _narrow_internal_port() -> None:
 def fleet(
     settings: ServerSettings, replicas: int, address: str | None = None, gpus: float | None = None
 ) -> Iterator[str]:
-    """Gives the URL once every replica answers. Without a cluster's `address`, Ray runs on this machine's loopback."""
+    """Starts the replicas, and yields the URL once all of them answer.
+
+    Without a cluster's `address`, Ray is started on this machine's loopback interface.
+    """
     with ExitStack() as stack:
         with bind(settings) as listener:
             port = listener.getsockname()[1]
@@ -103,7 +106,7 @@ def fleet(
 
 
 def _with_absolute_paths(settings: ServerSettings) -> ServerSettings:
-    """Replicas and proxies have another working directory."""
+    """Makes the settings' paths absolute, because replicas and proxies have another working directory."""
     changes: dict[str, Any] = {
         name: path.absolute() for name in ("tls_cert", "tls_key") if (path := getattr(settings, name))
     }

@@ -37,7 +37,7 @@ class _ImpatientProtocol(H11Protocol):
 
 
 def bind(settings: ServerSettings) -> socket.socket:
-    """The port, taken but not yet listening: openpi's client retries a refused connection, but not a silent one."""
+    """Binds the port without listening yet. openpi's client retries a refused connection, but not a silent one."""
     try:
         choices = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
         family, kind, protocol, _, address = choices[0]
@@ -53,7 +53,7 @@ def bind(settings: ServerSettings) -> socket.socket:
 
 class Server(uvicorn.Server):
     def __init__(self, hosted: Hosted, settings: ServerSettings, on_ready: Callable[[str], Any]) -> None:
-        """`on_ready` gets the URL, once it answers."""
+        """`on_ready` is called with the URL as soon as the server answers."""
         config = uvicorn.Config(
             build_app(hosted, settings),
             http=_ImpatientProtocol,
@@ -81,7 +81,7 @@ class Server(uvicorn.Server):
 def run_server(
     hosted: Hosted, settings: ServerSettings, listener: socket.socket, on_ready: Callable[[str], Any]
 ) -> None:
-    """Takes over the process, until it gets a signal."""
+    """Serves until the process gets a signal."""
     server = Server(hosted, settings, on_ready)
     # Either a full collection of the model's objects or a long turn of one thread would delay a reply.
     gc.freeze()

@@ -35,7 +35,10 @@ class ServerSettings(StrictModel):
 
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
-    token_digest: str | None = Field(None, description="Ray stores and copies settings, so they hold no token.")
+    token_digest: str | None = Field(
+        None,
+        description="Hash of the token. Ray stores and copies the settings, so they must not hold the token itself.",
+    )
     tls_cert: Path | None = None
     tls_key: Path | None = None
     origins: tuple[str, ...] = ()
@@ -44,7 +47,9 @@ class ServerSettings(StrictModel):
     max_connections: int = Field(128, gt=0)
     max_queue: int = Field(64, gt=0)
     max_batch: int = Field(32, gt=0)
-    read_timeout_s: float = Field(10.0, gt=0, description="For an HTTP request's headers, and again for its body.")
+    read_timeout_s: float = Field(
+        10.0, gt=0, description="Time allowed for an HTTP request's headers, and again for its body."
+    )
 
     @model_validator(mode="after")
     def _private(self) -> "ServerSettings":

@@ -18,7 +18,10 @@ class Hosted:
     """The batch sizes to warm up."""
 
     def warm_up(self, instruction: str | None = None) -> None:
-        """Begins with the default `instruction`, so that a mistake in it is found before the long wait."""
+        """Runs each batch size once.
+
+        The default `instruction` is tried first, so that a mistake in it is reported before the long wait.
+        """
         if instruction is not None:
             try:
                 self._rehearse(instruction, 1)
@@ -55,5 +58,5 @@ def load(settings: ServerSettings) -> Hosted:
 
 
 def powers_of_two(limit: int) -> tuple[int, ...]:
-    """Those below `limit`, and then `limit`."""
+    """The powers of two below `limit`, followed by `limit`."""
     return (*(1 << power for power in range((limit - 1).bit_length())), limit)

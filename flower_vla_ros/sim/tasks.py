@@ -40,13 +40,13 @@ OVERVIEW_FOV_RAD = 0.95
 @dataclass(frozen=True)
 class Arm:
     prefix: str
-    """Of its links and gripper joints in the URDF."""
+    """The prefix of the arm's links and gripper joints in the URDF."""
     joints: tuple[str, ...]
     home_rad: tuple[float, ...]
 
     @property
     def gripper(self) -> str:
-        """One finger's distance from the middle; the other finger mimics it."""
+        """The gripper's joint, which is one finger's distance from the middle. The other finger mimics it."""
         return f"{self.prefix}gripper"
 
     @property
@@ -76,7 +76,7 @@ class Robot:
 
     @property
     def joints(self) -> tuple[str, ...]:
-        """Those that take commands: each arm, then its gripper."""
+        """The joints that take commands: each arm's, followed by its gripper."""
         return tuple(name for arm in self.arms for name in (*arm.joints, arm.gripper))
 
     @property
@@ -117,7 +117,7 @@ class Task:
 
     @property
     def table(self) -> tuple[Box, ...]:
-        """The top, then the legs."""
+        """The table's top, followed by its legs."""
         (x, y), (length, width), thickness = self.table_centre, self.table_size, 0.04
         leg = TABLE_HEIGHT_M - thickness
         corners = [(x + i * (length / 2 - 0.05), y + j * (width / 2 - 0.05)) for i in (-1, 1) for j in (-1, 1)]

@@ -1,4 +1,4 @@
-"""Turns the moments of an episode into a video or a GIF."""
+"""Writes the frames of an episode as a video or a GIF."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -51,7 +51,7 @@ def write_video(path: Path, film: Sequence[VideoFrame]) -> None:
 
 
 def check_gif_path(path: Path) -> None:
-    """An earlier GIF of the simulator may be replaced, and no other file."""
+    """Refuses a path at which there is any file other than a GIF that the simulator wrote."""
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.exists():
         with path.open("rb") as file:

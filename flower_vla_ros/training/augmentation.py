@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 _NOISE_LEVELS = 20
-"""Grey levels of noise, at most, at a strength of 1."""
+"""The largest amplitude of the noise at a strength of 1, in grey levels."""
 
 
 def _spread(images: Tensor, amount: float, *shape: int) -> Tensor:

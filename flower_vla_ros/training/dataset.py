@@ -47,12 +47,12 @@ class Batch:
 
 
 def relative_actions(entry: PolicyVariant, records: NDArray[Any]) -> Floats:
-    """[B, H, valid dimensions], as they are normalised."""
+    """The actions [B, H, valid dimensions] that are normalised: with `relative_joints`, offsets from the state."""
     return records["actions"] - entry.origin(records["state"])[..., None, :]
 
 
 class RobotDataset:
-    """One robot in one action space."""
+    """The samples of one robot in one action space, split into training and held-out episodes."""
 
     def __init__(
         self, table: Table, draft: PolicyVariant, held_out: float, seed: int, earlier: PolicyVariant | None = None
@@ -95,7 +95,7 @@ class MixedDataset:
         self._with_masks = any(share.table.masks is not None for share in shares)
         self.training = _numbered([share.training for share in shares])
         self.held_out = np.random.default_rng(seed).permutation(_numbered([share.held_out for share in shares]))
-        """Like `training`, rows of a share's number and a record's."""
+        """Here and in `training`, each row is the index of a RobotDataset and the index of a record in it."""
         self._epoch, self._order = -1, np.empty(0, np.int64)
 
     def draw(self, position: int, count: int) -> Indices:
@@ -110,7 +110,8 @@ class MixedDataset:
         return self.training[np.concatenate(drawn)]
 
     def batches(self, rows: Indices, device: torch.device) -> list[Batch]:
-        """One, unless the robots differ in their number of frames or their chunk length."""
+        """Builds one batch from `rows`, or several if the robots differ in their number of frames or their chunk
+        length."""
 
         def shapes(part: Batch) -> tuple[Any, ...]:
             return part.frames.shape[1:], part.actions.shape[1:]

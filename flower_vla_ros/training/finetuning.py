@@ -35,7 +35,10 @@ REPORT, PLOT = "training.json", "loss.png"
 def finetune(
     data: Sequence[Data], output: Path, settings: TrainSettings, selection: Selection, machine: Machine
 ) -> dict[str, Any] | None:
-    """The run's report, in the main process. It carries on from an unfinished run with the same `output`."""
+    """Trains a policy, or resumes an unfinished run with the same `output`.
+
+    Only the main process returns the report.
+    """
     workspace = Workspace(output)
     accelerator = Accelerator(
         cpu=machine.device == "cpu" or not torch.cuda.is_available(),
@@ -102,7 +105,9 @@ class Run:
         torch.manual_seed(settings.seed)
         network, self._fresh = build_network(self._config, start.weights)
         if start.weights and self._fresh:
-            self._console.print("\n  ".join(["These tensors start fresh, wholly or in their new part:", *self._fresh]))
+            self._console.print(
+                "\n  ".join(["These tensors are new or have grown, and their new parts start untrained:", *self._fresh])
+            )
         self._trainer = Trainer(accelerator, Objective(network, settings), corpus, machine, self._fresh)
         self._identity = settings.model_dump(mode="json") | {"data": [builder.name for builder in builders.values()]}
 

@@ -1,4 +1,4 @@
-"""Where training starts: a FLOWER checkpoint, Florence-2 or nothing, widened to what the data needs."""
+"""The model that training starts from, widened to fit the data: a FLOWER checkpoint, Florence-2, or new weights."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -43,7 +43,7 @@ class InitialModel:
         return isinstance(self.tokenizer.model, models.WordLevel)
 
     def with_words(self, prompts: Collection[str]) -> "InitialModel":
-        """A word-level vocabulary gains the words of `prompts`. Any other takes all text already."""
+        """Adds the words of `prompts` to a word-level vocabulary. Any other tokenizer accepts all text already."""
         if not self.knows_words_only:
             return self
         old = self.tokenizer.get_vocab()
@@ -122,7 +122,10 @@ def widened(start: InitialModel, specs: Collection[PolicySpec], settings: TrainS
 
 
 def build_network(config: FlowerConfig, weights: Weights) -> tuple[FlowerNetwork, list[str]]:
-    """With the names of the tensors that start fresh. One that has grown keeps its old part, and is listed too."""
+    """Returns the network, and the names of the tensors that start untrained.
+
+    A tensor that has grown keeps its old part, and is listed too.
+    """
     network, fresh = FlowerNetwork(config), []
     if _EMBEDDINGS not in weights:
         _balance_tokens(network)
@@ -140,7 +143,7 @@ def build_network(config: FlowerConfig, weights: Weights) -> tuple[FlowerNetwork
 
 
 def _balance_tokens(network: FlowerNetwork) -> None:
-    """Unit-sized position tables would drown what a fresh tower has to say."""
+    """Scales the position tables down. At unit size they would dominate the features of an untrained vision tower."""
     with torch.no_grad():
         network.vlm.encoder.embed_positions.weight.mul_(0.3)
         for table in network.vlm.projector.image_position_embed.parameters():

@@ -12,7 +12,7 @@ from flower_vla_ros.training.dataset import Batch
 from flower_vla_ros.training.settings import TrainSettings
 
 _CELL_PARTS = 4
-"""Along each side of an image token's cell."""
+"""Each image token's cell is divided into this many parts along each side."""
 
 
 class MaskHead(nn.Module):

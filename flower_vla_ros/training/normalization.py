@@ -50,7 +50,7 @@ def without_slivers(state: Statistics) -> Statistics:
 
 
 def joined(new: Statistics, old: Statistics | None) -> Statistics:
-    """Covers both, so that training on a few more episodes keeps the scale that the network knows."""
+    """The range that covers both, so that training on a few more episodes keeps the scale that the network knows."""
     if old is None:
         return new
     return Statistics(low=np.minimum(new.low, old.low).tolist(), high=np.maximum(new.high, old.high).tolist())

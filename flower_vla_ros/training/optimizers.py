@@ -25,7 +25,7 @@ def orthogonalised(matrices: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """Steps of AdamW's size, so that both take one learning rate.
+    """Muon, with its steps scaled to AdamW's size so that both take the same learning rate.
 
     torch's own works in bfloat16, one matrix at a time, which on most CPUs takes longer than the backward pass.
     """
@@ -72,5 +72,8 @@ def build_optimizers(
 
 
 def rate_share(step: int, steps: int) -> float:
-    """Of the peak learning rate at step 1 to `steps`: a short rise, a plateau, then down to zero over the last 70%."""
+    """The fraction of the peak learning rate at `step`, counted from 1.
+
+    It rises briefly, stays level, and falls to zero over the last 70% of the steps.
+    """
     return min(step / min(0.03 * steps, 500), 1, (steps + 1 - step) / (0.7 * steps))

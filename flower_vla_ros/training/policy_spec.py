@@ -26,13 +26,16 @@ class Layout:
     paths: list[Path]
     mapping: ActionMap
     entry: PolicyVariant
-    """Without statistics."""
+    """The checkpoint's entry, still without its statistics."""
 
 
 def lay_out(
     data: Sequence[Data], settings: TrainSettings, selection: Selection, start: InitialModel
 ) -> dict[str, Layout]:
-    """By the name of the checkpoint's entry, `robot/space`."""
+    """Groups the recordings by robot and action space.
+
+    The keys are the names of the checkpoint's entries, `robot/space`.
+    """
     groups: dict[str, tuple[Profile, str, list[Path]]] = {}
     for part in data:
         profile, paths = load_profile(part.robot), find_recordings(part.paths)
@@ -54,7 +57,10 @@ def lay_out(
 def _entry(
     profile: Profile, space: str, settings: TrainSettings, start: InitialModel, earlier: PolicyVariant | None
 ) -> PolicyVariant:
-    """What the settings leave open stays as it was in `earlier`, the same entry of the start."""
+    """Describes one entry.
+
+    `earlier` is the same entry of the initial checkpoint, and supplies what the settings leave open.
+    """
     profile.action_channels(space)  # Refuses a space that the profile lacks.
     if space not in start.heads:
         raise FlowerError(
@@ -68,7 +74,10 @@ def _entry(
     chunk_length = settings.chunk_length or one_second
     roles = settings.cameras or (was.cameras if was else profile.cameras)
     if not (cameras := [role for role in roles if role in profile.cameras]):
-        raise FlowerError(f"Profile {profile.name} has none of the cameras {list(roles)}. Add --camera for one of its.")
+        raise FlowerError(
+            f"Profile {profile.name} has none of the cameras {list(roles)}. "
+            f"Add --camera with one of {list(profile.cameras)}."
+        )
     spec = PolicySpec(
         action_space=space,
         actions=describe_actions(profile, space),

@@ -36,7 +36,7 @@ def describe_share(share: "RobotDataset") -> dict[str, Any]:
 
 
 def data_lines(name: str, data: Mapping[str, Any]) -> Iterator[str]:
-    """For a result of `describe_share`."""
+    """Formats a result of `describe_share` for the terminal."""
     yield f"{name}: kept {data['samples']} samples from {data['episodes']} episodes ({data['kept_s']:.1f} s)"
     for reason, seconds in data["dropped_s"].items():
         yield f"  dropped {seconds:.2f} s: {reason}"

@@ -28,7 +28,10 @@ class Workspace:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """For the one process that writes. The folder outlives it only if it holds something to carry on from."""
+        """Locks the folder for the one process that writes to it.
+
+        Afterwards, the folder is kept only if it holds something to resume from.
+        """
         if self.folder.exists() and any(self.folder.iterdir()) and not (self.folder / _LOCK).exists():
             raise FlowerError(f"{self.folder} exists, and finetune did not make it. Choose another --output.")
         with writing(self.folder):
@@ -52,7 +55,10 @@ class Workspace:
                     self.folder.rmdir()
 
     def resume(self, run: dict[str, Any]) -> dict[str, Any] | None:
-        """The trainer's saved state, if there is one. `run` is what must not have changed since."""
+        """Returns the trainer's saved state, if there is one.
+
+        `run` holds the settings that must not have changed since.
+        """
         if not (saves := self._saves()):
             return None
         before = read_json(saves[-1] / _RUN)
@@ -68,7 +74,10 @@ class Workspace:
             raise FlowerError(f"{saves[-1] / _STATE} is damaged. Start a new run with --from {saves[-1]}.") from None
 
     def save(self, step: int, run: dict[str, Any], state: dict[str, Any], write: Callable[[Path], None]) -> None:
-        """`write` makes a checkpoint folder. The earlier save goes only when this one is whole."""
+        """Saves a step, for which `write` makes the checkpoint folder.
+
+        The previous save is deleted only once this one is complete.
+        """
         earlier = self._saves()
         with self._drafted(self.folder / f"step-{step:09}") as draft:
             write(draft)

@@ -101,7 +101,10 @@ class Trainer:
 
     @torch.no_grad()
     def measure_held_out(self) -> None:
-        """Adds it to the last line of `history`. The samples and the noise are the same each time."""
+        """Measures the held-out loss, and adds it to the last entry of `history`.
+
+        It uses the same samples and noise each time.
+        """
         rows, size = self._corpus.held_out[:_HELD_OUT_SAMPLES], self.recipe.batch_size
         if len(rows):
             torch.manual_seed(self._settings.seed)
@@ -110,7 +113,7 @@ class Trainer:
             self.history[-1]["held_out"] = total / len(rows)
 
     def weights(self) -> dict[str, Tensor]:
-        """The policy's: the moving average, if there is one."""
+        """The weights to save as the policy: the moving average, if there is one."""
         return {
             name: self._average.get(f"network.{name}", now)
             for name, now in self._objective.network.state_dict().items()

@@ -59,7 +59,7 @@ def test_actions_of_unknown_meaning_are_refused():
         (["--task", "libero_100"], "libero_spatial, libero_object"),
         (["--task", "libero_10-10"], "libero_10-0 to libero_10-9"),
         (["--task", "libero_10-"], "no task"),
-        (["--task", "arm-pick"], "other tasks apart"),
+        (["--task", "arm-pick"], "other tasks in a separate run"),
         (["--episodes", "51"], "50 initial states"),
         (["--via", "ros"], "Drop --via"),
         (["--delay-ms", "100"], "Drop --delay-ms"),

@@ -140,7 +140,7 @@ def test_messages_have_a_limit(echo):
         with pytest.raises(ConnectionClosed, match="message too big"):
             exchange(url, bytes(10_001))
         assert fetch(url, "/act", bytes(10_001))[0] == 413
-        with client(url) as remote, pytest.raises(FlowerError, match="takes 10000 bytes"):
+        with client(url) as remote, pytest.raises(FlowerError, match="up to 10000 bytes"):
             remote.predict(Observation({"primary": frame(0, 64, 64)}, "go"))
 
 

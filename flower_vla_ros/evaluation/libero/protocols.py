@@ -10,7 +10,7 @@ from flower_vla_ros.evaluation.rollout import EvalSettings
 from flower_vla_ros.policy import Floats, PolicySpec
 
 SUITES = {"libero_spatial": 10, "libero_object": 10, "libero_goal": 10, "libero_10": 10, "libero_90": 90}
-"""How many tasks each has."""
+"""The number of tasks in each suite."""
 INITIAL_STATES = 50
 RATE_HZ = 20
 CAMERAS = {"primary": "agentview", "wrist": "robot0_eye_in_hand"}
@@ -40,7 +40,7 @@ FLOWER_PRET = replace(OPENVLA, turns_images=True)
 
 
 def protocol_for(spec: PolicySpec) -> Protocol:
-    """From what a policy declares, so that it is found for one on a server too."""
+    """Chooses the protocol from the policy's spec, which also works for a policy on a server."""
     meanings, gripper = [(one.unit, one.scale, one.rotation) for one in spec.actions[:-1]], spec.actions[-1]
     if meanings != _CONTROLLER_INPUTS or spec.rate_hz != RATE_HZ:
         raise FlowerError(
@@ -72,7 +72,8 @@ def libero_tasks(name: str, episodes: int, conditions: EvalSettings) -> list[str
     suite, separator, number = name.partition("-")
     if suite not in SUITES:
         raise FlowerError(
-            f"There is no LIBERO suite {suite!r}. Choose from {', '.join(SUITES)}, and evaluate other tasks apart."
+            f"There is no LIBERO suite {suite!r}. Choose from {', '.join(SUITES)}, "
+            "and evaluate other tasks in a separate run."
         )
     numbers = [f"{index:0{len(str(SUITES[suite] - 1))}}" for index in range(SUITES[suite])]
     if separator and not (numbers := [one for one in numbers if number and one.zfill(3) == number.zfill(3)]):

@@ -37,7 +37,7 @@ def _placed(values: ArrayLike, statistics: Statistics | None, dimensions: tuple[
 
 
 class PolicyVariant(StrictModel):
-    """One robot in one action space, as the network was trained on it."""
+    """One entry of a checkpoint: a robot and an action space, as the network was trained on them."""
 
     spec: PolicySpec
     action_statistics: Statistics | None = Field(description="Of `spec.actions`. None: the network works in its units.")
@@ -172,7 +172,7 @@ class Checkpoint:
     config: FlowerConfig
     tokenizer: Tokenizer
     weights: Weights
-    """By their names in `FlowerNetwork.state_dict()`."""
+    """The tensors, by their names in `FlowerNetwork.state_dict()`."""
     entries: Mapping[str, PolicyVariant]
 
     def __post_init__(self) -> None:
@@ -183,7 +183,7 @@ class Checkpoint:
             )
 
     def network(self, device: torch.device = CPU, dtype: torch.dtype = torch.float32) -> FlowerNetwork:
-        """In evaluation mode, with every tensor from the checkpoint."""
+        """Builds the network in evaluation mode, with every tensor from the checkpoint."""
         return fill(skeleton(lambda: FlowerNetwork(self.config)), self.weights, device, dtype, self.path).eval()
 
 

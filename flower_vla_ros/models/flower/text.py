@@ -58,7 +58,10 @@ def word_tokenizer(prompts: Iterable[str]) -> Tokenizer:
 
 
 def byte_tokenizer(prompts: Iterable[str]) -> Tokenizer:
-    """Takes any text, with one token for each word of `prompts`. It serves generated weights without a download."""
+    """A tokenizer for generated weights that needs no download.
+
+    It accepts any text, and has one token for each word of `prompts`.
+    """
     return _with_markers(train_on_bytes(prompts, SPECIAL_TOKENS))
 
 
@@ -83,7 +86,10 @@ def _token_ids(tokenizer: Tokenizer, prompt: str, length: int, truncate: bool) -
 def tokenize(
     tokenizer: Tokenizer, prompts: Sequence[str], length: int, *, pad: bool = True, truncate: bool = False
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Ids and mask, each [B, length]; without `pad`, only as long as the longest prompt."""
+    """Returns the token ids and their mask, each [B, length].
+
+    Without `pad`, they are only as long as the longest prompt.
+    """
     rows = [_token_ids(tokenizer, prompt, length, truncate) for prompt in prompts]
     ids = np.full((len(rows), length if pad else max(map(len, rows))), PAD_ID, np.int64)
     mask = np.zeros_like(ids)

@@ -40,7 +40,10 @@ class Source:
     path: Path
     """A folder or one file of weights."""
     repo: str | None = None
-    """Its hub id. Then `path` holds only the descriptions, until more is fetched."""
+    """The hub id, if it comes from the hub.
+
+    Then `path` holds only the small descriptive files until more are fetched.
+    """
 
     @property
     def folder(self) -> Path:

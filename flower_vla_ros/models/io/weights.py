@@ -84,7 +84,10 @@ def skeleton(build: Callable[[], ModuleT]) -> ModuleT:
 
 
 def fill(module: ModuleT, weights: Weights, device: torch.device, dtype: torch.dtype, source: object) -> ModuleT:
-    """Gives a skeleton its weights. The host holds one tensor at a time, beyond those that stay on it."""
+    """Loads the weights into a `skeleton`.
+
+    They are read one at a time, so loading onto a GPU needs little host memory.
+    """
     check_tensors(weights, shapes_of(module), source)
     state = {}
     for name, stored in weights.items():

@@ -7,7 +7,7 @@ from pydantic import PositiveFloat, PositiveInt, model_validator
 from flower_vla_ros.common.config_files import StrictModel
 
 TOWER_HEADS = 16
-"""Of every tower that OpenVLA can be built on. No file states it."""
+"""The number of attention heads of every vision tower that OpenVLA can be built on. No file states it."""
 Activation = Literal["gelu", "quick_gelu"]
 
 
@@ -15,13 +15,13 @@ class TowerConfig(StrictModel):
     width: PositiveInt
     mlp_width: PositiveInt
     depth: PositiveInt
-    """Of the stored blocks, of which the last has no effect."""
+    """The number of stored blocks. The last one has no effect on the output."""
     patch_size: PositiveInt = 14
     class_token: bool = False
     registers: int = 0
     layer_scale: bool = False
     attention_pool: bool = False
-    """Stored, and without effect."""
+    """Whether the checkpoint stores an attention pool. It has no effect on the output."""
     activation: Activation = "gelu"
 
 

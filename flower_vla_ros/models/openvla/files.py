@@ -21,7 +21,7 @@ def _mapping(path: Path) -> dict[str, Any]:
 
 
 def is_openvla(source: Source) -> bool:
-    """True also for the relatives that `check_kind` refuses."""
+    """Whether this is an OpenVLA folder, or one of the related kinds that `check_kind` refuses with a reason."""
     try:
         config = _mapping(source.folder / CONFIG)
     except FlowerError:
@@ -59,7 +59,7 @@ def _shards(source: Source) -> list[Path]:
 
 
 def check_kind(source: Source) -> None:
-    """Before anything large is downloaded."""
+    """Refuses related kinds of checkpoint that would not run correctly, before anything large is downloaded."""
     _refuse_relatives(source)
     if (source.folder / ADAPTER).is_file() and not any(map(source.fetch, (INDEX, WEIGHTS, SHARDS))):
         raise FlowerError(
@@ -69,7 +69,7 @@ def check_kind(source: Source) -> None:
 
 
 def weight_files(source: Source) -> list[Path]:
-    """A path to one of the folder's shards or JSON files stands for the folder."""
+    """Finds the files of weights. A path to one of the folder's shards or JSON files stands for the whole folder."""
     path = source.path
     if path.is_file() and path.suffix != ".json" and not path.match(SHARDS):
         return [path]

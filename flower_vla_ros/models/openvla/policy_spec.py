@@ -69,7 +69,7 @@ class Catalogue:
     options: Options
 
     def chosen(self) -> PolicyVariant:
-        """The one that the options ask for. Only they may name a file."""
+        """The data set that the options ask for. Only the options may name a statistics file; a client may not."""
         stats = self.options.stats or (self.preset and self.preset.stats)
         if not stats:
             if len(self.data_sets) != 1:
@@ -114,7 +114,7 @@ class Catalogue:
         spec = {"action_space": space, "actions": actions, "cameras": ("primary",), "image_size": self.image_size}
         spec |= {
             "rate_hz": options.frequency or data.rate_hz or known.get("rate_hz"),
-            "action_width": None if data.action_space or data.dimensions else count,
+            "action_width": None if data.action_space else count,
             "chunk_length": 1,
             "play_steps": 1,
         }

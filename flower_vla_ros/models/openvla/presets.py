@@ -1,4 +1,4 @@
-"""What the published checkpoints leave unsaid: their image steps, their prompt, and what their numbers mean."""
+"""What the published checkpoints do not state: their image steps, their prompt, and what their numbers mean."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -28,7 +28,7 @@ PRESETS = {
 _SHORT_NAMES = {"base": Preset(), "v01": Preset("v01"), "libero": Preset(image_steps=_LIBERO_STEPS)}
 
 BASE_MODEL_STEPS: dict[str, tuple[Step, ...]] = {"bridge_orig": ("jpeg",)}
-"""Those of the authors' own robot script."""
+"""The image steps of the authors' own robot script, by data set."""
 DATA_SETS: dict[str, dict[str, Any]] = {
     "bridge_orig": {"rate_hz": 5, "dimensions": BRIDGE},
     "fractal20220817_data": {"rate_hz": 3, "dimensions": unitless_end_effector(**ONE_OPEN)},
@@ -37,7 +37,7 @@ LIBERO: dict[str, Any] = {"rate_hz": 20, "dimensions": libero(**ONE_OPEN)}
 
 
 def find_preset(name: str) -> Preset:
-    """By hub id, by the end of one such as `libero-10`, or as `base`, `v01` or `libero`."""
+    """Finds a preset by its hub id, by the end of one such as `libero-10`, or by `base`, `v01` or `libero`."""
     short = name.lower().replace("_", "-")
     names = (short, f"openvla/{short}", f"openvla/openvla-7b-finetuned-{short}")
     if preset := _SHORT_NAMES.get(short) or next(filter(None, map(PRESETS.get, names)), None):

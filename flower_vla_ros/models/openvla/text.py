@@ -20,7 +20,7 @@ PROMPTS = {
 
 
 def prompt_template(prompt: str) -> str:
-    """By its style's name, or written out."""
+    """The template for `prompt`, which is either the name of a style or a template itself."""
     template = PROMPTS.get(prompt, prompt)
     if PLACEHOLDER not in template:
         raise FlowerError(f"prompt is {prompt!r}. Choose one of {list(PROMPTS)}, or a template with {PLACEHOLDER}.")
@@ -48,5 +48,8 @@ class ActionTokens:
         return self.ids.stop - np.digitize(np.clip(np.asarray(values), -1, 1), self._edges)
 
     def decode(self, ids: ArrayLike) -> Floats:
-        """As the authors do, it takes any other id for the nearest end of the range. Check them first."""
+        """Converts ids to values.
+
+        Like the authors' code, it clips any other id to the nearest end of the range, so check the ids first.
+        """
         return self.centres[np.clip(self.ids.stop - 1 - np.asarray(ids), 0, len(self.centres) - 1)]

@@ -48,7 +48,7 @@ class Bag:
         self._write(topic, self._new("PoseStamped", self._header(frame), value))
 
     def command(self, output: Output, values: Values, duration_s: float) -> None:
-        """For the outputs that the simulator's profiles have."""
+        """Writes a command. Only the output types of the simulator's own profiles are supported."""
         numbers = [values[name] for name in output.channels]
         if output.type == "JointTrajectory":
             duration = self._new("Duration", *divmod(round(duration_s * 1e9), 10**9))
@@ -77,7 +77,7 @@ class Bag:
 
 @contextmanager
 def new_bag(path: Path) -> Iterator[Bag]:
-    """MCAP in compressed chunks. The folder appears only when it is complete."""
+    """Opens a new bag, as MCAP with compressed chunks. Its folder appears only when it is complete."""
     if path.exists():
         raise FlowerError(f"{path} exists already, and a recording is never overwritten. Give a new folder's name.")
     with atomic(path) as draft:

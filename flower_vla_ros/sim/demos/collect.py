@@ -13,9 +13,9 @@ from flower_vla_ros.sim.tasks import Task, choose_action_space, draw_layout, epi
 
 _PERIOD_NS = round(PERIOD_S * 1e9)
 _RESTING_FRAMES = 3
-"""At the end, so that a policy learns to keep still with the cube in its hand."""
+"""Frames recorded after a success, so that a policy learns to hold still with the cube in its gripper."""
 _PAUSE_NS = 2 * 10**9
-"""Between episodes, so that no input of one counts as recent in the next."""
+"""The pause between episodes, so that no input of one counts as recent in the next."""
 
 
 @dataclass(frozen=True)

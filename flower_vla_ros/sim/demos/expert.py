@@ -30,7 +30,7 @@ class Move:
     """What to do in the next period."""
 
     joints: Floats
-    """Targets for its end, in the order of `Robot.joints`."""
+    """The joint targets for the end of the period, in the order of `Robot.joints`."""
     tool: Floats
     """The same motion of the picking arm, as the tool's translation and rotation vector along the base's axes."""
     base: Floats
@@ -78,14 +78,15 @@ class Expert:
         return Move(joints, motion / slowing, base, holding)
 
     def rehearse(self, state: State) -> Iterator[tuple[State, Move]]:
-        """Each state to come and the move from it, without end, if every move is carried out exactly."""
+        """Yields each future state with the move from it, endlessly, assuming that every move is carried out
+        exactly."""
         while True:
             move = self.move(state)
             yield state, move
             state = self._after(state, move)
 
     def channels(self, move: Move) -> Values:
-        """A move as the commands of every action space."""
+        """Expresses a move as values for the channels of every action space."""
         names = (*self._task.robot.joints, *TWIST, *BASE)
         return dict(zip(names, np.concatenate([move.joints, move.tool / PERIOD_S, move.base]).tolist(), strict=True))
 

@@ -23,7 +23,10 @@ class Mishaps:
         self._world, self._expert, self._kinematics = world, Expert(world.task), Kinematics(world.task.robot)
 
     def cause(self, random: np.random.Generator) -> None:
-        """Call after a reset. The robot ends up at rest, touching nothing, and with the named cube in sight."""
+        """Moves the robot into a mistake, right after a reset.
+
+        It ends up at rest, touching nothing, and with the named cube in view.
+        """
         world, task = self._world, self._world.task
         start, arm = world.state, task.robot.picking
         if random.random() < _WRONG_CUBE_SHARE:

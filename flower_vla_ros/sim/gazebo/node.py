@@ -1,4 +1,7 @@
-"""The simulator's node for Gazebo. The bridge publishes the sensors; this obeys commands, and runs the episodes."""
+"""The simulator's node for Gazebo.
+
+It executes commands and runs the episodes, while the bridge publishes the sensors.
+"""
 
 import subprocess
 from collections.abc import Callable, Generator, Iterator
@@ -26,7 +29,10 @@ _NEVER_NS = 2**63
 
 
 class GazeboSim(SimNode):
-    """Gazebo's own base controllers never time out. Its servos get only positions, so they stop if anything dies."""
+    """Sends Gazebo only positions, so that the robot stops if anything dies.
+
+    Gazebo's own base controllers never time out.
+    """
 
     world: GazeboWorld
 

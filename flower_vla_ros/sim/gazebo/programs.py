@@ -28,7 +28,7 @@ BRIDGE_CONFIG = CONFIG / "gazebo_bridge.yaml"
 
 
 def find_programs() -> tuple[str, Path]:
-    """`gz`, and the bridge."""
+    """Finds the `gz` command and the bridge's executable."""
     fix = "Install Gazebo Harmonic or later with its bridge (apt install ros-$ROS_DISTRO-ros-gz), and source ROS 2"
     if not (gz := shutil.which("gz")):
         raise FlowerError(f"Gazebo's `gz` command is not on the PATH. {fix}, or use MuJoCo.")
@@ -43,7 +43,7 @@ def find_programs() -> tuple[str, Path]:
 def running_gazebo(
     settings: SimSettings, done: threading.Event, ros_arguments: Sequence[str] = ()
 ) -> Iterator[GazeboSim]:
-    """The node, with Gazebo and the bridge beside it. If either ends, it sets `done`."""
+    """Runs the node with Gazebo and the bridge beside it. If either of those exits, `done` is set."""
     task, size = find_task(settings.task), (settings.width, settings.height)
     if not task.robot.mobile:
         raise FlowerError(f"Gazebo has only the robot sim_bimanual, not {task.robot.profile}. Use MuJoCo for that.")
@@ -75,7 +75,7 @@ def running_gazebo(
 
 
 def _place_cubes(gz: str, environment: Mapping[str, str], layout: Layout) -> "subprocess.Popen[bytes]":
-    """With the command line, because not every version of the bridge carries this service."""
+    """Moves the cubes with the `gz` command, because not every version of the bridge carries this service."""
     poses = " ".join(
         f'pose {{name: "{colour}" position {{x: {x} y: {y} z: {CUBE_RESTING_M}}} '
         f"orientation {{z: {math.sin(yaw / 2)} w: {math.cos(yaw / 2)}}}}}"

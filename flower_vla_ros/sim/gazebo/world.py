@@ -12,9 +12,9 @@ from flower_vla_ros.sim.mujoco.world import STEP_NS, State, World
 from flower_vla_ros.sim.tasks import CUBE_RESTING_M, CUBE_SIDE_M, LIFTED_M, Layout, Task
 
 _RETURN_STEP = 1.0 * STEP_S
-"""Of every joint on its way back, in metres or radians."""
+"""How far each joint moves in one step while it returns to its start, in metres or radians."""
 _PLACED = 0.003
-"""Metres or radians."""
+"""How near its start something must be to count as in place, in metres or radians."""
 
 
 class GazeboWorld(World):

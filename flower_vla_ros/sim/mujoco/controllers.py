@@ -38,7 +38,7 @@ class Drives:
         self._base_steps = 0
 
     def command(self, values: Mapping[str, float], duration_s: float) -> None:
-        """Channels as the policy node sends them. Positions are reached after `duration_s`."""
+        """Applies channel values as the policy node sends them. Positions are reached after `duration_s`."""
         if names := [name for name in self._robot.joints if name in values]:
             self.follow(names, [duration_s], [[values[name] for name in names]])
         if BASE[0] in values:
@@ -60,7 +60,7 @@ class Drives:
         self._replace(columns, np.column_stack([np.interp(steps, knots, column) for column in values.T]))
 
     def move_tool(self, twist: ArrayLike) -> None:
-        """Linear and angular velocity of the tool, along the base's axes."""
+        """Commands the tool's linear and angular velocity, along the base's axes."""
         motion = checked_array("twist", twist, (6,)).astype(float)
         # Points are solved in turn along the line, since one joint-space move would cut the corner.
         times = np.array([0.02, 0.1, COMMAND_TIMEOUT_S])

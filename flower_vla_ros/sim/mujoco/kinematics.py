@@ -14,7 +14,10 @@ _POSTURE_GAIN = 0.3
 
 @dataclass(frozen=True)
 class ToolPose:
-    """On MuJoCo's quaternion functions: SciPy's would take longer than the physics."""
+    """The pose of the tool.
+
+    It uses MuJoCo's quaternion functions, because SciPy's would take longer than the physics.
+    """
 
     position: Floats
     quaternion: Floats
@@ -40,7 +43,10 @@ _WXYZ, _XYZW, _CONJUGATE = np.array([3, 0, 1, 2]), np.array([1, 2, 3, 0]), np.ar
 
 
 class Kinematics:
-    """Of the arm that does the picking. MuJoCo does the arithmetic, as it is many times faster than NumPy at this."""
+    """The kinematics of the picking arm.
+
+    MuJoCo does the arithmetic, because it is many times faster at it than NumPy.
+    """
 
     def __init__(self, robot: Robot) -> None:
         arm = robot.arms[-1]

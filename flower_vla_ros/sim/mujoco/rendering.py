@@ -32,7 +32,7 @@ def gl_backend() -> str:
 
 @cache
 def _gl_context() -> Any:
-    """One for the whole process: with several, OSMesa silently returns another context's picture."""
+    """The process's only OpenGL context. With several, OSMesa silently returns another context's image."""
     # On a few cores, Mesa's rasteriser threads cost more than they save on small images.
     os.environ.setdefault("LP_NUM_THREADS", "0")
     backend = gl_backend()
@@ -48,7 +48,7 @@ def _gl_context() -> Any:
 
 
 class Renderer:
-    """Images of one size. `fine` adds shadows, smooth edges and round shapes, for people to look at."""
+    """Renders images of one size. `fine` adds shadows, smooth edges and round shapes, for people to look at."""
 
     def __init__(self, model: mujoco.MjModel, width: int, height: int, *, fine: bool = False) -> None:
         if not (0 < width <= MAX_SIDE and 0 < height <= MAX_SIDE):

@@ -16,7 +16,7 @@ from flower_vla_ros.sim.tasks import CUBE_RESTING_M, LIFTED_M, Layout, Task, dra
 
 STEP_NS = round(STEP_S * 1e9)
 CLOCK_START_NS = 10**9
-"""Of a simulated clock, since a stamp of 0 means none."""
+"""The time at which a simulated clock starts. It is not 0, because a stamp of 0 means that there is none."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class World:
         self.drives = Drives(robot, low, high, speed)
         self._renderers: dict[tuple[int, int, bool], Renderer] = {}
         self.time_ns = 0
-        """Keeps rising through resets."""
+        """The simulated time. A reset does not set it back."""
         self.reset(draw_layout(task, episode_random(0, 0)))
 
     def reset(self, layout: Layout) -> None:
@@ -96,7 +96,7 @@ class World:
 
     @property
     def tool_pose(self) -> ToolPose:
-        """Of the picking arm, in the frame of `base_link`."""
+        """The pose of the picking arm's tool, in the frame of `base_link`."""
         return self._kinematics.pose(self.joint_positions[self.task.robot.picking])
 
     @property
@@ -122,7 +122,10 @@ class World:
         return not self._fingers.isdisjoint(self._model.geom_bodyid[self._data.contact.geom].ravel().tolist())
 
     def photograph(self, camera: str, width: int, height: int) -> Callable[[], Image]:
-        """This moment from `primary`, `wrist` or `overview`. It is drawn only if it is called for."""
+        """Captures the present view of `primary`, `wrist` or `overview`.
+
+        It is rendered only if the result is called.
+        """
         layout, positions = self.layout, self._data.qpos.copy()
         return lambda: self._renderer(camera, width, height).render(layout, positions, camera)
 
@@ -130,7 +133,7 @@ class World:
         return self.photograph(camera, width, height)()
 
     def render_with_mask(self, camera: str, width: int, height: int) -> tuple[Image, Image]:
-        """Also [height, width], 255 where the named cube shows."""
+        """Returns the image and a mask, [height, width], that is 255 where the named cube is visible."""
         return self.render(camera, width, height), self._renderer(camera, width, height).mask(self._cube_geom)
 
     def _renderer(self, camera: str, width: int, height: int) -> Renderer:

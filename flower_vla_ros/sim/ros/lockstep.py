@@ -1,4 +1,4 @@
-"""The simulator's node when it waits for each command."""
+"""The simulator's node in lockstep mode, in which it waits for the policy node's command at each step."""
 
 import time
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ _PATIENCE_S = 10
 
 
 class LockstepSim(SimNode):
-    """Runs by its timer. With that cancelled, the caller runs it with `offer`, `obey` and the world's `step`."""
+    """Steps on its own timer. A caller may cancel the timer, and call `offer`, `obey` and the world's `step` itself."""
 
     def __init__(self, settings: SimSettings, *arguments: Any, **options: Any) -> None:
         self._step: LockstepRequest | None = None
@@ -40,7 +40,7 @@ class LockstepSim(SimNode):
         self._send()
 
     def obey(self) -> bool:
-        """Takes the step's command, if all of it has arrived. Call it until it has."""
+        """Applies the step's command and returns True, if all of it has arrived. Call it until it does."""
         if self._done and (messages := self._messages_of(self._done)) is not None:
             for stream, message in messages:
                 super()._receive(stream, message)
@@ -89,14 +89,15 @@ class LockstepSim(SimNode):
             self._heard[stream.topic] = stream, message
 
     def _announce_episode(self) -> None:
-        """The next step tells of the reset and the instruction. The one on offer is given up."""
+        """Abandons the current step. The next one carries the new episode and its instruction."""
         self._resets += 1
         if self._step:
             self._step, self._owed_steps = None, 0
             self.world.time_ns += STEP_NS
 
     def _tick(self) -> None:
-        """One physics step a call, as when it runs freely, so that the real-time factor is a ceiling here too."""
+        """Advances one physics step per call, as the free-running node does, so that the real-time factor also
+        applies."""
         if self._step and not self._owed_steps:
             if not self.obey():
                 self._complain()
@@ -115,9 +116,9 @@ class LockstepSim(SimNode):
         if time.monotonic() < self._offered_s + _PATIENCE_S:
             return
         if not self._steps.get_subscription_count():
-            cause = "Nobody listens for steps. Start the policy node in this namespace, with lockstep:=true."
+            cause = "Nothing subscribes to lockstep/step. Start the policy node in this namespace, with lockstep:=true."
         elif self._done:
-            cause = "The node's command has not come on this robot's topics. Check the outputs in its profile."
+            cause = "The policy node's command has not arrived on this robot's topics. Check its profile's outputs."
         else:
             return
         self.get_logger().warning(f"Waiting in lockstep. {cause}", throttle_duration_sec=_PATIENCE_S)

@@ -36,7 +36,10 @@ from flower_vla_ros.sim.video import FILM_RATE_HZ, OVERVIEW_SIZE
 _STATE_PERIOD_NS = 20_000_000
 _MAX_CATCH_UP_STEPS = 25
 _QUIET_NS = 200_000_000
-"""After a reset nothing is heard or sensed for this long. Commands on their way would pull the robot back."""
+"""After a reset, the robot ignores commands and publishes no sensors for this long.
+
+Otherwise, commands that are still on their way would pull it back.
+"""
 _MAX_INTEGER = 2**63 - 1
 
 
@@ -124,7 +127,8 @@ class SimNode(Node):
         self.create_publisher(String, self._profile.description_topic, LATCHED).publish(description)
 
     def _listen(self) -> None:
-        """The profile's outputs, and beside each the other message type that such a controller may take."""
+        """Subscribes to the profile's outputs, and for each to the other message type that such a controller may
+        take."""
         streams = [Stream(type="JointState", topic="joint_command", joints=self.world.task.robot.joints)]
         for output in self._profile.outputs:
             controller = output.topic.rpartition("/")[0]
@@ -162,13 +166,13 @@ class SimNode(Node):
         self.world.drives.command(stream.read(message), self._profile.period_s)
 
     def _follow(self, stream: Stream, message: JointTrajectory, age_s: float) -> None:
-        """By the rules of ros2_control's trajectory controller, with linear interpolation."""
+        """Follows a trajectory by the rules of ros2_control's trajectory controller, with linear interpolation."""
         names = list(message.joint_names)
         if sorted(names) != sorted(stream.joints):
             raise FlowerError(f"It names the joints {names}. Name exactly {list(stream.joints)}.")
         times = np.array([p.time_from_start.sec + p.time_from_start.nanosec / 1e9 for p in message.points]) - age_s
         if not len(times) or times[-1] < 0:
-            raise FlowerError("It has no point that lies ahead. Send at least one, with a zero stamp to start now.")
+            raise FlowerError("It has no point in the future. Send at least one, with a zero stamp to start now.")
         positions = checked_array("positions", [point.positions for point in message.points], (len(times), len(names)))
         self.world.drives.follow(names, times[times >= 0], positions[times >= 0])
 

@@ -1,4 +1,4 @@
-"""Keeps the score of a simulator that runs freely, and films it."""
+"""Scores the episodes of a free-running simulator, and records them for a video."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from flower_vla_ros.sim.tasks import CAMERA_FOV_RAD, draw_layout, episode_random
 from flower_vla_ros.sim.video import FILM_RATE_HZ, OVERVIEW_SIZE, VideoFrame
 
 _LINGER_NS = 10**9
-"""After a success, for whoever is watching."""
+"""The pause between a success and the next reset, so that a viewer can see the result."""
 _MAX_FILM_S = 60
 
 
@@ -44,7 +44,7 @@ class Episodes:
         return self._ends_ns is not None and self._world.time_ns >= self._ends_ns
 
     def judge(self) -> Score | None:
-        """The score, at the moment that it is decided."""
+        """Returns the episode's score at the moment when it is decided, and otherwise None."""
         world = self._world
         if self._started_ns is None or self._ends_ns is not None:
             return None
@@ -56,7 +56,7 @@ class Episodes:
         return self.scores[-1]
 
     def photograph(self) -> None:
-        """Call at `FILM_RATE_HZ`."""
+        """Adds a frame to the video. Call it at `FILM_RATE_HZ`."""
         world, (width, height) = self._world, OVERVIEW_SIZE
         if self._started_ns is not None and len(self.film) < _MAX_FILM_S * FILM_RATE_HZ:
             cameras = [world.photograph(role, width // 2, height // 2) for role in CAMERA_FOV_RAD]

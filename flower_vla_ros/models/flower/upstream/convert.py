@@ -47,7 +47,7 @@ class Published:
     arguments: Arguments
     preset: Preset | None
     stated_image_size: int | None
-    """By the config, or else by the preset."""
+    """The image size that the config states, or else the preset."""
     has_config_file: bool
 
     def image_size(self, options: Options) -> int:
@@ -142,7 +142,7 @@ def open_published(source: Source, options: Options) -> Published:
 
 
 def _from_native(tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
-    """The transformers layout of Florence-2 to Microsoft's."""
+    """Renames Florence-2's tensors from the layout of `transformers` to Microsoft's."""
     theirs = {
         weight_files.renamed(name, _NATIVE_NAMES + tensor_names.VLM_NAMES): value for name, value in tensors.items()
     }
@@ -152,7 +152,8 @@ def _from_native(tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
 
 
 def open_florence(name: str | os.PathLike[str]) -> tuple[FlowerConfig, Tokenizer, Weights]:
-    """A start for training: a config of Florence-2's sizes, and the weights of its `vlm` only."""
+    """Opens Florence-2 as the initial model for training: a config with its sizes, and the weights of the `vlm`
+    only."""
     source = locate(name)
     path = find_weights(source)
     stored, _ = weight_files.read_tensors(path)

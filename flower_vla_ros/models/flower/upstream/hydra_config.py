@@ -22,7 +22,7 @@ Key = tuple[str, ...]
 
 
 class Arguments(StrictModel):
-    """The arguments of the authors' constructor that affect inference. None is one that the config leaves out."""
+    """The arguments of the authors' constructor that affect inference. None means that the config leaves one out."""
 
     model_config = ConfigDict(extra="ignore")
 

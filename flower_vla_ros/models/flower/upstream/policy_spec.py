@@ -95,7 +95,7 @@ def _settled(training: Training, options: Options) -> dict[str, Any]:
     known |= options.given(*known)
     if missing := [f"{name}=" for name, value in known.items() if value is None]:
         raise FlowerError(
-            f"stats={options.stats!r} does not say how to ask the model. Also pass {', '.join(missing)}, or give "
+            f"stats={options.stats!r} lacks settings that the model needs. Also pass {', '.join(missing)}, or give "
             "the same keys in a statistics file."
         )
     return known

@@ -1,4 +1,4 @@
-"""What the published checkpoints leave unsaid: image size, prompt, frequency, and what their numbers mean."""
+"""What the published checkpoints do not state: image size, prompt, frequency, and what their numbers mean."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -109,7 +109,7 @@ _SHORT_NAMES = {"pret": PRESETS["mbreuss/flower_vla_pret"], "calvin": _CALVIN, "
 
 
 def find_preset(name: str) -> Preset:
-    """By hub id, with or without `mbreuss/flower_`, or as `pret`, `calvin` or `libero`."""
+    """Finds a preset by its hub id, with or without `mbreuss/flower_`, or by `pret`, `calvin` or `libero`."""
     short = name.lower().removeprefix("mbreuss/").removeprefix("flower_")
     if preset := _SHORT_NAMES.get(short) or PRESETS.get(f"mbreuss/flower_{short}"):
         return preset

@@ -87,7 +87,10 @@ def _origin(name: str, shape: Shape, config: FlowerConfig) -> _Origin:
 
 
 def _flow_vector(table: Tensor) -> Tensor:
-    """No file holds it by name. Its row began as the mean of Florence-2's own, and gets no gradient."""
+    """The `<Flow>` vector, which no file stores by name.
+
+    Its row of the token table began as the mean of Florence-2's own rows, and gets no gradient.
+    """
     return table[FLOW_TOKEN] if len(table) > FLOW_TOKEN else table.float().mean(0)
 
 
@@ -146,7 +149,7 @@ def vlm_sizes(container: Container) -> dict[str, Any]:
 
 
 def flow_sizes(container: Container) -> dict[str, Any]:
-    """What the tensors tell of the rest of a config."""
+    """The rest of a config, as far as the tensors' shapes determine it."""
     names = container.tensors
     width = _size(container, "cond_linear.weight")
     sizes: dict[str, Any] = {
