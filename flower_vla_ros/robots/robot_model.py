@@ -1,5 +1,6 @@
 """Combines the profile and the URDF into each joint's limits and the end effector's pose."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -21,6 +22,8 @@ class JointLimits:
     lower: float
     upper: float
     rates: Rates
+    full_turn: float | None = None
+    """One revolution of a continuous joint. None for any other."""
 
 
 class RobotModel:
@@ -31,11 +34,9 @@ class RobotModel:
 
     def __init__(self, profile: Profile, channels: Collection[str], description: str | None = None) -> None:
         self._profile = profile
-        joints: dict[str, UrdfJoint] = {}
-        if profile.urdf:
-            joints = parse_joints(read_bytes(profile.urdf), profile.urdf)
-        elif description:
-            joints = parse_joints(description, profile.description_topic)
+        joints = described_joints(profile, description)
+        self.full_turns = full_turns(profile, joints)
+        """One revolution of each continuous joint, whether or not it is commanded. See `angles.short_way`."""
         self.described = bool(joints.keys() & profile.joints.keys())
         """Whether there is a URDF that has any of the profile's joints."""
         source = profile.urdf or profile.description_topic
@@ -43,7 +44,7 @@ class RobotModel:
         self.limits: dict[str, JointLimits] = {}
         for name, joint in profile.joints.items():
             try:
-                self.limits[name] = _limits(name, joint, joints.get(name), source)
+                self.limits[name] = _limits(name, joint, joints.get(name), self.full_turns.get(name), source)
             except FlowerError:
                 if name in commanded:
                     raise
@@ -105,12 +106,33 @@ class RobotModel:
         return None
 
 
-def _limits(name: str, joint: Joint, described: UrdfJoint | None, source: object) -> JointLimits:
+def described_joints(profile: Profile, description: str | None) -> dict[str, UrdfJoint]:
+    """The joints of the profile's URDF file or, if it names none, of the description that was published."""
+    if profile.urdf:
+        return parse_joints(read_bytes(profile.urdf), profile.urdf)
+    return {} if description is None else parse_joints(description, profile.description_topic)
+
+
+def full_turns(profile: Profile, described: Mapping[str, UrdfJoint]) -> dict[str, float]:
+    """One revolution of each continuous joint, in its unit. The profile's `continuous` overrides the URDF's type."""
+    turns = {}
+    for name, joint in profile.joints.items():
+        by_urdf = name in described and described[name].type == "continuous" and joint.si_unit == "rad"
+        if by_urdf if joint.continuous is None else joint.continuous:
+            turns[name] = math.tau * joint.per_si
+    return turns
+
+
+def _limits(
+    name: str, joint: Joint, described: UrdfJoint | None, full_turn: float | None, source: object
+) -> JointLimits:
     """A joint's limits from the profile and the URDF. Where both give one, the tighter one applies."""
 
     def given(key: str, urdf_key: str) -> list[float]:
         from_urdf = getattr(described, urdf_key, None)
         found = [v for v in (getattr(joint, key), from_urdf and from_urdf * joint.per_si) if v is not None]
+        if not found and full_turn and key != "max_velocity":
+            return [-math.inf if key == "min" else math.inf]
         if not found:
             raise FlowerError(
                 f"Joint {name} has no {key} limit, in the profile or from {source}. "
@@ -123,4 +145,4 @@ def _limits(name: str, joint: Joint, described: UrdfJoint | None, source: object
         raise FlowerError(f"Joint {name} has no range: from {lower:g} to {upper:g}. Correct its min, max and unit.")
     velocity = min(given("max_velocity", "velocity"))
     rates = Rates(max_velocity=velocity, max_acceleration=joint.max_acceleration, max_lead=joint.max_lead)
-    return JointLimits(lower, upper, rates)
+    return JointLimits(lower, upper, rates, full_turn)

@@ -69,6 +69,13 @@ class Joint(StrictModel):
     max_lead: float | None = Field(None, gt=0)
     scale: float = 1.0
     offset: float = 0.0
+    continuous: bool | None = None
+
+    @model_validator(mode="after")
+    def _turns_if_continuous(self) -> "Joint":
+        if self.continuous and self.si_unit != "rad":
+            raise ValueError(f"continuous is true, but the unit is {self.unit}. Use rad or deg, or remove continuous.")
+        return self
 
     @model_validator(mode="after")
     def _invertible(self) -> "Joint":

@@ -1,9 +1,12 @@
 """Joint limits and forward kinematics from a URDF."""
 
 import math
+import re
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from xml.etree import ElementTree
+from xml.parsers import expat
 
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -11,6 +14,9 @@ from scipy.spatial.transform import Rotation
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import Floats
 from flower_vla_ros.robots.pose import Pose
+
+_COMMENT_OR_DECLARATION = re.compile(r"<!--.*?(?:-->|\Z)|<\?.*?(?:\?>|\Z)", re.DOTALL)
+_BARE_AMPERSAND = re.compile(r"&(?!(?:amp|lt|gt|quot|apos|#\d+|#x[\da-fA-F]+);)")
 
 
 @dataclass(frozen=True)
@@ -31,10 +37,39 @@ class UrdfJoint:
 
 def parse_joints(urdf: str | bytes, source: object) -> dict[str, UrdfJoint]:
     try:
-        joints = [_parse_joint(element) for element in ElementTree.fromstring(urdf.strip()).findall("joint")]
-    except (ElementTree.ParseError, ValueError) as error:
+        joints = [_parse_joint(element) for element in _parse_robot(urdf).findall("joint")]
+        for name, count in Counter(joint.name for joint in joints).items():
+            if count > 1:
+                raise ValueError(f"it has {count} joints named {name!r}")
+    except (expat.ExpatError, ValueError) as error:
         raise FlowerError(f"{source} is not a valid URDF: {error}. If it is a xacro file, expand it first.") from None
     return {joint.name: joint for joint in joints}
+
+
+def _parse_robot(urdf: str | bytes) -> ElementTree.Element:
+    """Reads the XML as leniently as ROS does, whose parser knows no namespaces and does not check comments."""
+    if isinstance(urdf, bytes):
+        urdf = urdf.decode("utf-16" if urdf.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8", "replace")
+    # The line breaks stay, so that an error names the right line.
+    text = _COMMENT_OR_DECLARATION.sub(lambda match: "\n" * match[0].count("\n"), urdf.strip("\ufeff\0"))
+    builder, parser = ElementTree.TreeBuilder(), expat.ParserCreate()
+
+    def start(tag: str, attributes: dict[str, str]) -> None:
+        if tag.startswith("xacro:") and tag != "xacro:property":
+            raise ValueError(f"it has the element <{tag}>")
+        builder.start(_local_name(tag), {_local_name(key): value.strip() for key, value in attributes.items()})
+
+    parser.StartElementHandler = start
+    parser.EndElementHandler = lambda tag: builder.end(_local_name(tag))
+    # Entities are not expanded either, so a small file can't grow into a huge one.
+    parser.Parse(_BARE_AMPERSAND.sub("&amp;", text), True)
+    if (root := builder.close()).tag != "robot":
+        raise ValueError(f"its root element is <{root.tag}>, not <robot>")
+    return root
+
+
+def _local_name(name: str) -> str:
+    return name.rpartition(":")[2]
 
 
 def _parse_joint(element: ElementTree.Element) -> UrdfJoint:
@@ -46,6 +81,8 @@ def _parse_joint(element: ElementTree.Element) -> UrdfJoint:
         return np.array([float(word) for word in text(tag, key, default).split()]).reshape(3)
 
     lower, upper, velocity = (float(text("limit", key, "0")) for key in ("lower", "upper", "velocity"))
+    if any(map(math.isnan, (lower, upper, velocity))):
+        raise ValueError(f"a limit of joint {element.get('name')} is not a number")
     if element.get("type") == "continuous":
         lower, upper = -math.inf, math.inf
     axis = vector("axis", "xyz", "1 0 0")
@@ -57,8 +94,8 @@ def _parse_joint(element: ElementTree.Element) -> UrdfJoint:
         translation=vector("origin", "xyz", "0 0 0"),
         rotation=Rotation.from_euler("xyz", vector("origin", "rpy", "0 0 0")).as_matrix(),
         axis=axis / (np.linalg.norm(axis) or 1),
-        lower=lower if lower < upper else None,
-        upper=upper if lower < upper else None,
+        lower=lower if lower != upper else None,
+        upper=upper if lower != upper else None,
         velocity=velocity if 0 < velocity < math.inf else None,
     )
 
