@@ -59,7 +59,7 @@ def command(
             else:
                 node = (LockstepSim if lockstep else SimNode)(settings, on_finished=done.set)
                 stack.callback(node.destroy_node)
-            spin(node, done)
+            spin(node, done.is_set)
 
     scores, film = node.episodes.scores, node.episodes.film
     if gif and film:

@@ -1,20 +1,10 @@
 """Where the shipped files are, and the environment variables that ROS processes need before they start."""
 
 import os
-from importlib import metadata
 from pathlib import Path
 
 CONFIG = Path(__file__).parents[1] / "config"
-_PROFILE_VARIABLES = ("FASTDDS_DEFAULT_PROFILES_FILE", "FASTRTPS_DEFAULT_PROFILES_FILE")
-
-
-def transport_environment() -> dict[str, str]:
-    """Selects the Fast DDS profile that carries camera frames without loss, unless the user has a profile."""
-    if any(os.environ.get(name) for name in _PROFILE_VARIABLES):
-        return {}
-    # The variable was renamed after Jazzy, whose rclpy is 7. With both set, Fast DDS reads it twice and complains.
-    old = any(int(found.version.split(".")[0]) <= 7 for found in metadata.distributions(name="rclpy"))
-    return {_PROFILE_VARIABLES[old]: str(CONFIG / "fastdds.xml")}
+DDS_PROFILE_VARIABLES = ("FASTDDS_DEFAULT_PROFILES_FILE", "FASTRTPS_DEFAULT_PROFILES_FILE")
 
 
 def isolated_environment() -> dict[str, str]:
@@ -29,6 +19,6 @@ def isolated_environment() -> dict[str, str]:
         "ROS_STATIC_PEERS": "",
         "ROS_DISCOVERY_SERVER": "",
         "GZ_IP": "127.0.0.1",
-        **dict.fromkeys(_PROFILE_VARIABLES, ""),  # A user's profile may name other hosts.
+        **dict.fromkeys(DDS_PROFILE_VARIABLES, ""),  # A user's profile may name other hosts.
         **humble,
     }

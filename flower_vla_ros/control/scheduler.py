@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from flower_vla_ros.control.causes import Code, StopCause
 from flower_vla_ros.control.parameters import Mode, Schedule
 from flower_vla_ros.control.plan import Plan
 from flower_vla_ros.control.sensor_buffer import Snapshot
@@ -27,7 +28,7 @@ class Request:
     prefix: Floats | None
     delay_steps: int
     at_rest: bool
-    """No plan was moving the robot, so none of the answer's rows will have been played on arrival."""
+    """Whether the robot had no plan to play. If so, the answer is played from its first row, however late it is."""
 
     def run(self, policy: Policy, decoders: Executor | None = None) -> ActionChunk:
         observation = self.snapshot.observation(self.instruction, decoders)
@@ -54,7 +55,7 @@ class Scheduler:
 
     @property
     def mode(self) -> Mode:
-        """The one in use. `auto` overlaps chunks once this machine has shown that it can keep up."""
+        """The mode in use. `auto` overlaps chunks only once a prediction has been fast enough for that."""
         if self._spec.chunk_length == 1:
             return "sync"
         if self._schedule.mode != "auto":
@@ -70,7 +71,7 @@ class Scheduler:
         self.plan, self._asked_ns, self._late_in_a_row = None, -1, 0
 
     def is_due(self, stamp_ns: int) -> bool:
-        """Whether an observation of this moment should be answered. Waiting for a new one keeps the delay short."""
+        """Whether to predict from the observation with this stamp. Each is used once, which keeps the delay short."""
         if stamp_ns <= self._asked_ns:
             return False
         if self.plan is None:
@@ -90,17 +91,19 @@ class Scheduler:
             return Request(snapshot, instruction, noise, prefix, delay_steps, at_rest)
         return Request(snapshot, instruction, noise, None, 0, at_rest)
 
-    def fault_in(self, result: ActionChunk | BaseException) -> str | None:
+    def fault_in(self, result: ActionChunk | BaseException) -> StopCause | None:
+        """Why a prediction's result can't be played, if it can't."""
         if isinstance(result, BaseException):
-            cause = "" if isinstance(result, FlowerError) else f"{type(result).__name__}: "
-            return f"Inference failed: {cause}{result}"
+            kind = "" if isinstance(result, FlowerError) else f"{type(result).__name__}: "
+            return StopCause(Code.INFERENCE_FAILED, f"Inference failed: {kind}{result}")
         wanted = (self._spec.chunk_length, len(self._spec.actions))
         if result.actions.shape != wanted:
-            return f"The policy returned actions of shape {result.actions.shape}, not {wanted}. Check its spec."
+            message = f"The policy returned actions of shape {result.actions.shape}, not {wanted}. Check its spec."
+            return StopCause(Code.INFERENCE_FAILED, message)
         try:
             result.check_finite()
         except FlowerError as error:
-            return str(error)
+            return StopCause(Code.INFERENCE_FAILED, str(error))
         return None
 
     def adopt(self, request: Request, actions: Floats, now_ns: int, played_ns: int) -> Plan | None:
@@ -125,17 +128,18 @@ class Scheduler:
             actions = actions.astype(np.float64)
             actions[: len(rest)] += (rest - actions[: len(rest)]) * (weights / (weights + 1))[:, None]
         elif request.prefix is not None:
-            # The sampler only comes close to the rows that were played meanwhile, and the seam lies among them.
+            # The sampler reproduces the rows that were played meanwhile only roughly, so they are kept as they were.
             actions = np.concatenate([request.prefix[: request.delay_steps], actions[request.delay_steps :]])
         start_ns = max(now_ns, played_ns) if request.at_rest else stamp_ns
         self.plan = Plan(start_ns, self._step_ns, actions, steps, votes)
         return self.plan
 
     @property
-    def too_slow(self) -> str | None:
+    def too_slow(self) -> StopCause | None:
         if self._late_in_a_row < _LATE_CHUNKS_TO_STOP:
             return None
-        return (
+        return StopCause(
+            Code.INFERENCE_TOO_SLOW,
             f"{self._late_in_a_row} chunks in a row came too late: the last after {self._late_ns / 1e9:.2f} s, and a "
-            f"chunk lasts {self._chunk_ns / 1e9:.2f} s. Use mode:=sync, or a faster device."
+            f"chunk lasts {self._chunk_ns / 1e9:.2f} s. Use mode:=sync, or a faster device.",
         )

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from flower_vla_ros.control.causes import Code, StopCause
 from flower_vla_ros.policy import Floats, Image, Observation
 from flower_vla_ros.robots.action_map import ActionMap
 from flower_vla_ros.robots.channels import Values
@@ -19,7 +20,7 @@ from flower_vla_ros.robots.robot_model import JointLimits
 
 T = TypeVar("T")
 Frame = Callable[[], Image]
-"""Decodes a frame, which happens only if it is used."""
+"""A camera frame that is decoded when it is called, so that unused frames cost nothing."""
 
 _CLOCK_MISMATCH_NS = 3600 * 10**9
 
@@ -35,30 +36,30 @@ class StampedBuffer(Generic[T]):
         self.stamps: deque[int] = deque()
         self.values: deque[T] = deque()
         self._last_header_ns = 0
-        self._complaint = ""
+        self._rejection: StopCause | None = None
 
     def clear(self) -> None:
         self.stamps.clear()
         self.values.clear()
-        self._last_header_ns, self._complaint = 0, ""
+        self._last_header_ns, self._rejection = 0, None
 
-    def reject(self, complaint: str) -> None:
-        """Records why a message was useless. It becomes a problem only if no good one follows in time."""
-        self._complaint = complaint
+    def reject(self, message: str, code: Code = Code.INPUT_INVALID) -> None:
+        """Records why a message was unusable. That becomes a problem only if no good message follows in time."""
+        self._rejection = StopCause(code, message, self.label)
 
     def add(self, value: T, header_ns: int, now_ns: int) -> None:
-        """A header stamp of 0 means none."""
+        """`header_ns` is 0 for a message without a stamp."""
         repeated = header_ns == self._last_header_ns != 0
         self._last_header_ns = header_ns
         stamp_ns = header_ns if self._use_header and header_ns else now_ns
         if repeated:
-            self.reject(f"{self.label} is frozen: it repeats one stamp. Restart its driver.")
+            self.reject(f"{self.label} is frozen: it repeats one stamp. Restart its driver.", Code.INPUT_FROZEN)
         elif abs(now_ns - stamp_ns) > self._max_age_ns:
-            self.reject(self._skew(stamp_ns - now_ns))
+            self.reject(self._skew(stamp_ns - now_ns), Code.CLOCK_MISMATCH)
         elif self.stamps and stamp_ns <= self.stamps[-1]:
-            self.reject(f"{self.label} has stamps that don't advance. Give it one publisher.")
+            self.reject(f"{self.label} has stamps that don't advance. Make sure that it has only one publisher.")
         else:
-            self._complaint = ""
+            self._rejection = None
             self.stamps.append(stamp_ns)
             self.values.append(value)
             while len(self.stamps) > 1 and self.stamps[1] < stamp_ns - self._keep_ns:
@@ -70,14 +71,17 @@ class StampedBuffer(Generic[T]):
         before = max(after - 1, 0)
         return self.values[before if stamp_ns - self.stamps[before] <= self.stamps[after] - stamp_ns else after]
 
-    def problem(self, now_ns: int) -> str | None:
+    def problem(self, now_ns: int) -> StopCause | None:
+        """Why there is no fresh value."""
         if not self.stamps:
-            return self._complaint or f"{self.label} has not arrived. Start its driver, or correct the profile."
+            message = f"{self.label} has not arrived. Start its driver, or correct the profile."
+            return self._rejection or StopCause(Code.INPUT_MISSING, message, self.label)
         if (age_ns := now_ns - self.stamps[-1]) > self._max_age_ns:
-            return self._complaint or (
+            message = (
                 f"{self.label} is stale: {age_ns / 1e9:.2f} s old, and safety.max_input_age_s is "
                 f"{self._max_age_ns / 1e9:g}. Check its driver."
             )
+            return self._rejection or StopCause(Code.INPUT_STALE, message, self.label)
         return None
 
     def _skew(self, skew_ns: int) -> str:
@@ -100,7 +104,7 @@ class Snapshot:
 
     stamp_ns: int
     frames: Mapping[str, tuple[Frame, ...]]
-    """T for each camera role, oldest first."""
+    """For each camera role, the T frames that the policy takes, oldest first."""
     state: Floats | None
 
     def observation(self, instruction: str, decoders: Executor | None = None) -> Observation:
@@ -114,7 +118,7 @@ class Snapshot:
 
 
 class SensorBuffer:
-    """Everything measured. Live topics and recordings both pass through here, so both choose the same frames."""
+    """The recent values of all sensors. Live topics and recordings both use it, so both select the same frames."""
 
     def __init__(self, profile: Profile, mapping: ActionMap | None) -> None:
         self._mapping = mapping
@@ -153,13 +157,13 @@ class SensorBuffer:
         for timeline in timelines:
             timeline.clear()
 
-    def problem(self, now_ns: int, *, cameras: bool = True, pose: bool = False) -> str | None:
+    def problem(self, now_ns: int, *, cameras: bool = True, pose: bool = False) -> StopCause | None:
         needed: list[StampedBuffer[Any]] = [*self.joints.values(), *(self.cameras.values() if cameras else ())]
         problems = (timeline.problem(now_ns) for timeline in needed + [self.pose] * pose)
         return next(filter(None, problems), None)
 
     def positions(self) -> Values:
-        """The newest of each joint."""
+        """The newest position of each joint."""
         return {name: timeline.values[-1] for name, timeline in self.joints.items()}
 
     def newest_stamp_ns(self) -> int:
@@ -167,7 +171,10 @@ class SensorBuffer:
         return min(timeline.stamps[-1] for timeline in self.cameras.values())
 
     def snapshot(self) -> Snapshot:
-        """Call only when there is no `problem`. A camera that is slower than the policy gives some frames twice."""
+        """The newest observation. Call it only when there is no `problem`.
+
+        A camera that is slower than the policy gives some frames twice.
+        """
         assert self._mapping
         stamp_ns = self.newest_stamp_ns()
         moments = [stamp_ns - back * self._mapping.step_ns for back in reversed(range(self._mapping.spec.frames))]

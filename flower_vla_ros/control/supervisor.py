@@ -1,357 +1,421 @@
-"""The run state: who commands the robot, when that ends, and why nothing moves."""
+"""Decides who commands the robot, and turns sensor readings into commands. `Supervisor.step` is the way through."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import suppress
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Literal
 
+from flower_vla_ros.control.causes import STOP_REQUESTED, Code, StopCause
+from flower_vla_ros.control.clock import Now
+from flower_vla_ros.control.description import Description
 from flower_vla_ros.control.grasp_memory import GraspMemory
+from flower_vla_ros.control.inference import Answer, Inference, InlinePredictor, Predictor
+from flower_vla_ros.control.interlocks import Interlocks
 from flower_vla_ros.control.limits.command_limiter import CommandLimiter, Measured
 from flower_vla_ros.control.limits.joints import Hits
 from flower_vla_ros.control.parameters import Schedule
 from flower_vla_ros.control.plan import Playback
-from flower_vla_ros.control.scheduler import Request, Scheduler
+from flower_vla_ros.control.scheduler import Scheduler
 from flower_vla_ros.control.sensor_buffer import SensorBuffer
+from flower_vla_ros.control.state import Authority, Loading, Running, State, StateMachine, Stopped, Target, Waiting
 from flower_vla_ros.control.teleop import TeleopGoals
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.policy import ActionChunk, PolicySpec
+from flower_vla_ros.policy import Policy
 from flower_vla_ros.robots.action_map import ActionMap, as_commands
-from flower_vla_ros.robots.channels import CARTESIAN, VELOCITIES, Values
+from flower_vla_ros.robots.channels import CARTESIAN, Values
 from flower_vla_ros.robots.command_topics import TeleopStream
 from flower_vla_ros.robots.profile import Profile
-from flower_vla_ros.robots.robot_model import RobotModel
 
-Authority = Literal["stopped", "policy", "teleop"]
+Verdict = Literal["adopted", "late", "discarded"]
+_NO_INSTRUCTION = StopCause(
+    Code.NO_INSTRUCTION, "There is no instruction. Set instruction:=, or publish one on ~/instruction."
+)
 
-_HOLD_REPEATS = 3
-_RETRY_NS = 10**9
 
+@dataclass
+class Step:
+    """What one call of `Supervisor.step` did, and what its caller has to send."""
 
-class Now(NamedTuple):
-    ros_ns: int
-    """Times input ages and plans."""
-    steady_ns: int
-    """Monotonic. Times the worker, the dead-man button and teleop input, also while a simulation is paused."""
+    command: Values | None = None
+    answer: Answer | None = None
+    """The prediction that arrived in this step."""
+    verdict: Verdict | None = None
+    """What became of that prediction."""
+    started_from: Values | None = None
+    """After a start, the measured positions. Gripper goals that were sent before it no longer count."""
+    paused: bool = False
+    """In lockstep, a prediction is still running. Call `step` again, at the same ROS time, once it has finished."""
 
 
 class Supervisor:
-    """Feed it inputs, answer its requests, and send what `tick` returns once in each command period."""
+    """Give it every input as it arrives, call `step`, and send the command that `step` returns."""
 
     def __init__(
-        self, profile: Profile, spec: PolicySpec | None, schedule: Schedule | None = None, *, simulated: bool = False
+        self,
+        profile: Profile,
+        schedule: Schedule | None = None,
+        predictor: Predictor | None = None,
+        *,
+        autostart: bool = False,
+        simulated: bool = False,
+        simulated_delay_s: float | None = None,
     ) -> None:
-        """Without a `spec` it only passes teleop through. A `simulated` robot that teleports has been reset."""
+        """It begins stopped and without a policy. If a `simulated` robot jumps, that is a reset and not a fault."""
         self.profile, self._schedule, self._simulated = profile, schedule or Schedule(), simulated
-        self.mapping = ActionMap(profile, spec) if spec else None
-        if not (self.mapping or profile.teleop.inputs):
-            raise FlowerError(f"There is no checkpoint, and profile {profile.name} has no teleop.inputs. Give either.")
-        self.scheduler = Scheduler(self.mapping, self._schedule) if self.mapping else None
-        self.inputs = SensorBuffer(profile, self.mapping)
-        self.channels = profile.teleop_channels.union(self.mapping.channels if self.mapping else ())
-        self.authority: Authority = "stopped"
-        self.stop_reason = "Not started."
-        self.faulted = self.was_stopped = False
+        self._period_ns = round(profile.period_s * 1e9)
+        self._max_input_age_ns = profile.safety.max_input_age_s * 1e9
+        self._machine = StateMachine(autostart=autostart)
+        self.interlocks = Interlocks(profile)
+        self.inference = Inference(
+            predictor or InlinePredictor(), self._schedule.inference_timeout_s, simulated_delay_s
+        )
+        self.grasps = GraspMemory(profile)
         self.instruction = ""
         self.limit_hits: Hits = Counter()
-        self.body: RobotModel | None = None
-        self.body_problem = ""
-        self.describe(None)
-
         self._teleop = TeleopGoals(profile)
-        self._push_takes_over = False
-        self._blocks: dict[str, tuple[str | None, bool]] = {}
-        self._emergency: bool | None = None
-        self._dead_man_ns: int | None = None
-        self._motion: CommandLimiter | None = None
-        self._playback: Playback | None = None
-        self._holds: list[Values] = []
-        self._grips = GraspMemory(profile)
+        self._disconnected: StopCause | None = None
+        self._started_from: Values | None = None
         self._last_command: Values = {}
-        self._in_flight: tuple[Request, int] | None = None
-        self._answer_wanted = False
-        self._failure: tuple[str, int] | None = None
         self._seen_ns = self._ticked_ns = 0
-        self._cleared_ns: int | None = None
 
-    # Inputs. Cameras and the end-effector pose go straight to `inputs`, after `sync_clock`.
+        # `set_policy` replaces these together.
+        self.policy: Policy | None = None
+        self.mapping: ActionMap | None = None
+        self.scheduler: Scheduler | None = None
+        self.channels = profile.teleop_channels
+        self.sensors = SensorBuffer(profile, None)
+        self.description = Description(profile, self.channels)
+        self.policy_version = 0
+        """Counts the calls of `set_policy`. When it changes, other cameras and outputs may be needed."""
+        self.load_error: BaseException | None = None
+        """Why the last policy that was loaded could not be used."""
 
-    def describe(self, urdf: str | None) -> None:
-        try:
-            body = RobotModel(self.profile, self.channels, urdf)
-        except FlowerError as error:
-            if self.profile.urdf:
-                raise
-            self.body_problem = str(error)
-            return
-        if self.body and self.body.described and not body.described:
-            return  # A gripper's or a camera's driver may publish its own on the same topic.
-        if self.body and self._motion and body.differs(self.body, self._motion.joints, self.inputs.positions()):
-            self._halt(f"{self.profile.description_topic} has brought other limits or another tip. Check it.")
-        self.body = body
+    def step(self, now: Now, *, tick: bool = False) -> Step:
+        """Takes the buffered sensor data to a command. Call it after every event, and with `tick` once per period.
+
+        A hold is returned at once. Any other command waits for a tick, so that the stream of commands stays even.
+        """
+        if isinstance(loading := self._machine.target, Loading) and loading.result.done():
+            self._finish_loading(loading)
+            return Step()  # The caller must connect the new policy's topics before anything can start.
+        self._stop_on_problem(now)
+        if self._machine.autostart:
+            with suppress(FlowerError):
+                self.start(now)
+        step, self._started_from = Step(started_from=self._started_from), None
+
+        self._request_prediction(now)  # The newest frames and joint states go to the policy.
+        if self.inference.pauses_simulation:
+            step.paused = True
+            return step
+        step.answer, playable = self.inference.collect(self._machine.generation, now)
+        if step.answer:
+            step.verdict = self._on_prediction(step.answer, playable, now)  # Its chunk becomes the plan.
+        step.command = self._machine.take_hold(repeat=False)
+        if tick and not step.command:
+            step.command = self._next_command(now)  # The plan's next goal passes through the limits.
+        return step
+
+    # The state, for reading.
+
+    @property
+    def state(self) -> State:
+        return self._machine.state
+
+    @property
+    def authority(self) -> Authority:
+        return self._machine.authority
+
+    @property
+    def default_authority(self) -> Authority:
+        """Who is given control by `start`."""
+        return "policy" if self.policy else "teleop"
+
+    @property
+    def cause(self) -> StopCause | None:
+        """Why the robot is stopped, or None if it is not."""
+        return target.cause if isinstance(target := self._machine.target, Loading | Stopped) else None
+
+    @property
+    def fault(self) -> StopCause | None:
+        return cause if (cause := self.cause) and cause.is_fault else None
+
+    @property
+    def is_loading(self) -> bool:
+        return isinstance(self._machine.target, Loading)
+
+    @property
+    def will_autostart(self) -> bool:
+        return self._machine.autostart
+
+    def measured(self) -> Measured:
+        positions, poses = self.sensors.positions(), self.sensors.pose.values
+        assert self.description.model
+        pose = poses[-1] if poses else self.description.model.tip_pose(positions)
+        return Measured(as_commands(self.profile, positions), pose)
+
+    def problem(self, authority: Authority, now: Now, *, sensors: bool = True) -> StopCause | None:
+        """Why `authority` may not command the robot. What concerns only the policy never blocks a person."""
+        if self._disconnected:
+            return self._disconnected
+        if isinstance(loading := self._machine.target, Loading):
+            return StopCause(Code.LOADING, f"Loading {loading.checkpoint}. The robot can be started after that.")
+        if not self.policy_version:
+            return StopCause(Code.LOADING, "No policy has been loaded yet.")
+        problem = self.interlocks.problem() or self.description.problem
+        if authority == "policy" and not problem:
+            problem = self.interlocks.policy_problem(now) or self.inference.problem(now)
+            problem = problem or (None if self.instruction else _NO_INSTRUCTION)
+        if problem or not sensors:
+            return problem
+        effector = self.profile.end_effector
+        pose = bool(effector and effector.pose_topic and CARTESIAN.intersection(self._driven(authority)))
+        return self.sensors.problem(now.ros_ns, cameras=authority == "policy", pose=pose)
+
+    def start_problem(self, authority: Authority, now: Now) -> StopCause | None:
+        """Why `authority` may not be given control. Only a person may start with the robot outside its limits."""
+        if (problem := self.problem(authority, now)) or authority != "policy":
+            return problem
+        assert self.description.model
+        measured = self.measured()
+        outside = self.description.model.out_of_bounds(self._driven(authority), measured.commands, measured.pose)
+        return StopCause(Code.OUT_OF_LIMITS, outside) if outside else None
+
+    # Requests. One that is refused raises FlowerError with the reason.
+
+    def start(self, now: Now) -> None:
+        """Gives control to the policy or, if there is none, to the person at the teleop device."""
+        self._hand_to(self.default_authority, now)
+
+    def take_over(self, now: Now) -> None:
+        """Gives control to the person at the teleop device."""
+        self._hand_to("teleop", now)
+
+    def stop(self, cause: StopCause = STOP_REQUESTED, *, position_lost: bool = False) -> None:
+        """Holds the robot until the next start or takeover."""
+        target = self._machine.target
+        stopped = replace(target, cause=cause) if isinstance(target, Loading) else Stopped(cause)
+        self._transition(stopped, position_lost=position_lost)
+
+    def reset(self, now: Now) -> None:
+        """Forgets the frames and the plan. Whoever is in control carries on from where the robot is next measured."""
+        target = self._machine.target if self.cause else Waiting(self.authority, reset_ns=now.ros_ns)
+        self._transition(target, position_lost=True)
+        self.sensors.clear()
+        if self._simulated:
+            self.grasps = GraspMemory(self.profile)
+        if self.scheduler:
+            self.scheduler.reseed()
+
+    def set_instruction(self, instruction: str) -> None:
+        """A new instruction discards the plan, and the robot stays where it is until a chunk for it arrives."""
+        instruction = "" if instruction.isspace() else instruction
+        if instruction != self.instruction:
+            self.instruction = instruction
+            self.inference.clear_failure()
+            if self.authority == "policy":
+                target = self._machine.target
+                self._transition(replace(target, playback=None) if isinstance(target, Running) else target)
+
+    def set_policy(self, policy: Policy | None) -> None:
+        """Replaces the policy while the robot is stopped. With None, only teleop commands are passed through."""
+        self._require_stopped()
+        if not (policy or self.profile.teleop.inputs):
+            raise FlowerError(
+                f"There is no checkpoint, and the profile {self.profile.name} has no teleop.inputs. "
+                "Set checkpoint:= to run a policy, or add teleop.inputs to pass teleop commands through."
+            )
+        # Whatever can refuse the policy comes first, so that a refusal leaves the old one in place.
+        mapping = ActionMap(self.profile, policy.spec) if policy else None
+        scheduler = Scheduler(mapping, self._schedule) if mapping else None
+        channels = self.profile.teleop_channels.union(mapping.channels if mapping else ())
+        self.description = Description(self.profile, channels, self.description.urdfs)
+        self.policy, self.mapping, self.scheduler, self.channels = policy, mapping, scheduler, channels
+        self.sensors = SensorBuffer(self.profile, mapping)
+        self.inference.forget_policy()
+        self.policy_version, self.load_error = self.policy_version + 1, None
+
+    def await_policy(self, checkpoint: str, result: "Future[Policy | None]") -> None:
+        """Keeps the robot stopped while another thread loads a policy. The first step after that sets it."""
+        self._transition(Loading(checkpoint, result, self._require_stopped()))
+
+    def disconnect(self, cause: StopCause) -> None:
+        """Stops, and forgets all that has to be heard again on a new connection. The instruction and grasps stay."""
+        self.stop(cause)
+        self._disconnected, self.interlocks = cause, Interlocks(self.profile)
+        self.sensors.clear()
+        self._last_command, self._seen_ns = {}, 0
+
+    def connect(self) -> None:
+        self._disconnected = None
+
+    def remaining_holds(self) -> Iterator[Values]:
+        """Takes all the holds that are still to be sent, for a caller that can't wait for the next ticks."""
+        while hold := self._machine.take_hold(repeat=True):
+            yield hold
+
+    # Inputs. Camera frames and the end effector's pose are added to `sensors` directly, after `sync_clock`.
 
     def sync_clock(self, now: Now) -> None:
-        rewound = now.ros_ns < self._seen_ns
-        self._seen_ns = now.ros_ns
+        """Resets if ROS time has jumped back."""
+        rewound, self._seen_ns = now.ros_ns < self._seen_ns, now.ros_ns
         if rewound:
             self._ticked_ns = now.ros_ns
             self.reset(now)
 
+    def set_urdf(self, urdf: str) -> None:
+        before, state = self.description.model, self.state
+        self.description.add(urdf)
+        after = self.description.model
+        if not (isinstance(state, Running) and before and after):
+            return
+        if after.differs(before, state.limiter.joints, self.sensors.positions()):
+            message = f"{self.profile.description_topic} has changed the joint limits or the end effector. Check it."
+            self.stop(StopCause(Code.DESCRIPTION_CHANGED, message))
+
     def on_joints(self, positions: Mapping[str, float], header_ns: int, now: Now) -> None:
         self.sync_clock(now)
-        self.inputs.add_joints(positions, header_ns, now.ros_ns)
-        if not self._motion:
-            self._grips.observe(positions)
-        if self._motion and self.body and (jumped := self.inputs.jumped_joint(positions, self.body.limits)):
+        self.sensors.add_joints(positions, header_ns, now.ros_ns)
+        if not isinstance(self.state, Running):
+            self.grasps.observe(positions)
+        elif (model := self.description.model) and (jumped := self.sensors.jumped_joint(positions, model.limits)):
             if self._simulated:
                 self.reset(now)
             else:
-                self._let_go()
-                self._halt(f"Joint {jumped} jumped further than it can move. Check its sensor and its publishers.")
+                message = f"Joint {jumped} jumped further than it can move. Check its sensor and its publishers."
+                self.stop(StopCause(Code.JOINT_JUMP, message, jumped), position_lost=True)
 
     def on_teleop(self, stream: TeleopStream, values: Values, now: Now) -> None:
         if self._teleop.add(stream, values, now.steady_ns):
             self.on_push(now)
 
     def on_push(self, now: Now) -> None:
-        """Takes over from the policy, or after its fault."""
-        if self._push_takes_over:
+        """A push on the teleop device takes over from the policy, also after its fault. It ends no other stop."""
+        if self._machine.push_takes_over:
             with suppress(FlowerError):
                 self.take_over(now)
 
     def on_emergency_stop(self, pressed: bool | None) -> None:
         """None means that its state is no longer known."""
-        self._emergency = pressed
-        if pressed is not False:
-            self.stop(f"The emergency stop {'was pressed' if pressed else 'lost its publisher'}.")
+        if cause := self.interlocks.set_emergency_stop(pressed):
+            self.stop(cause)
 
     def on_dead_man(self, held: bool, now: Now) -> None:
-        self._dead_man_ns = now.steady_ns if held else None
-        self.supervise(now)
+        self.interlocks.set_dead_man(held, now)
+        self._stop_on_problem(now)
 
-    def block(self, source: str, problem: str | None, *, policy_only: bool = False) -> None:
-        """Sets or, with None, clears a cause to stop that was found outside."""
-        self._blocks[source] = (problem, policy_only)
+    # The stages of a step.
 
-    def set_instruction(self, instruction: str) -> None:
-        instruction = "" if instruction.isspace() else instruction
-        if instruction != self.instruction:
-            self.instruction, self._failure = instruction, None
-            if self.authority == "policy":
-                self._discard()
-            self._answer_wanted = False
+    def _finish_loading(self, loading: Loading) -> None:
+        self._transition(Stopped(loading.cause))
+        try:
+            self.set_policy(loading.result.result())
+        except Exception as error:
+            self.load_error = error
+            self.stop(StopCause(Code.LOAD_FAILED, f"{loading.checkpoint} could not be loaded. {error}"))
 
-    # Services. Those that can fail raise the cause.
+    def _stop_on_problem(self, now: Now) -> None:
+        self.sync_clock(now)
+        if not isinstance(target := self._machine.target, Waiting | Running):
+            return
+        # A reset empties the sensor buffers. They get as long to refill as an input may be old.
+        reset_ns = target.reset_ns if isinstance(target, Waiting) else None
+        refilling = reset_ns is not None and now.ros_ns - reset_ns <= self._max_input_age_ns
+        if problem := self.problem(target.authority, now, sensors=not refilling):
+            self.stop(problem)
 
-    def start(self, now: Now) -> None:
-        """Hands the robot to the policy or, if there is none, to the person."""
-        if not self.mapping:
-            self.take_over(now)
-        elif self.authority != "policy":
-            self._hand_to("policy", now)
+    def _request_prediction(self, now: Now) -> None:
+        wanted, trial = self.authority == "policy", self.inference.is_trial_due(now) and not self.is_loading
+        if not (self.policy and self.scheduler and self.instruction and (wanted or trial)):
+            return
+        if self.inference.request or self.sensors.problem(now.ros_ns):
+            return
+        if trial or self.scheduler.is_due(self.sensors.newest_stamp_ns()):
+            request = self.scheduler.request(self.sensors.snapshot(), self.instruction)
+            self.inference.submit(self.policy, request, self._machine.generation if wanted else None, now)
 
-    def take_over(self, now: Now) -> None:
-        if not self.profile.teleop.inputs:
-            raise FlowerError(f"Profile {self.profile.name} has no teleop.inputs to take over with. Add them.")
-        if self.authority != "teleop":
-            self._hand_to("teleop", now)
-
-    def stop(self, reason: str) -> None:
-        """Latched until a start or a deliberate takeover."""
-        self._push_takes_over, self.was_stopped = False, True
-        self._halt(reason, fault=False)
-
-    def succeed(self, earlier: "Supervisor", reason: str) -> None:
-        """Stopped, and with what outlasts a stop."""
-        self.instruction, self._grips = earlier.instruction, earlier._grips
-        self.stop(reason)
-
-    def reset(self, now: Now) -> None:
-        """Forgets the episode. Whoever was in control carries on from wherever the robot is next measured."""
-        self._let_go()
-        self.inputs.clear()
-        if self._simulated:
-            self._grips = GraspMemory(self.profile)
-        self._cleared_ns = now.ros_ns
-        if self.scheduler:
-            self.scheduler.reseed()
-
-    # Inference.
-
-    def request(self, now: Now) -> Request | None:
-        """What to predict now, if anything. Every request must be answered by `deliver`."""
-        self.supervise(now)
-        if not self.scheduler or self._in_flight or not self.instruction or self.inputs.problem(now.ros_ns):
-            return None
-        self._answer_wanted = self.authority == "policy"
-        # After a failure, trial predictions find out when its cause has gone. They are never played.
-        retry = self._failure and now.steady_ns >= self._failure[1] + _RETRY_NS
-        if not (retry or (self._answer_wanted and self.scheduler.is_due(self.inputs.newest_stamp_ns()))):
-            return None
-        request = self.scheduler.request(self.inputs.snapshot(), self.instruction)
-        self._in_flight = (request, now.steady_ns)
-        return request
-
-    def deliver(self, request: Request, result: ActionChunk | BaseException, now: Now) -> bool:
-        """Whether the result became the plan."""
+    def _on_prediction(self, answer: Answer, playable: bool, now: Now) -> Verdict:
         assert self.scheduler
         assert self.mapping
-        self.supervise(now)
-        self._in_flight = None
-        if failure := self.scheduler.fault_in(result):
-            if request.instruction == self.instruction:
-                self._failure = (failure, now.steady_ns)
-                self.supervise(now)
-            return False
-        self._failure = None
-        if isinstance(result, BaseException) or not self._answer_wanted or self._problem("policy", now):
-            return False
-        played_ns = self._ticked_ns + round(self.profile.period_s * 1e9) if self._motion else now.ros_ns
-        plan = self.scheduler.adopt(request, result.actions, now.ros_ns, played_ns)
-        if plan:
-            self._motion = self._motion or self._engage(self.mapping.channels, now)
-            self._playback = Playback(plan, self.mapping, self._motion, played_ns)
-        elif self.scheduler.too_slow:
-            self._halt(self.scheduler.too_slow)
-        return plan is not None
+        if failure := self.scheduler.fault_in(answer.result):
+            if answer.request.instruction == self.instruction:
+                self.inference.set_failure(failure, now)
+                self._stop_on_problem(now)
+            return "discarded"
+        self.inference.clear_failure()
+        if isinstance(answer.result, BaseException) or not playable or self.problem("policy", now):
+            return "discarded"
+        running = self.state if isinstance(self.state, Running) else None
+        played_ns = self._ticked_ns + self._period_ns if running else now.ros_ns
+        plan = self.scheduler.adopt(answer.request, answer.result.actions, now.ros_ns, played_ns)
+        if not plan:
+            if self.scheduler.too_slow:
+                self.stop(self.scheduler.too_slow)
+            return "late"
+        limiter = running.limiter if running else self._start_limiter(now)
+        self._transition(Running("policy", limiter, Playback(plan, self.mapping, limiter, played_ns)))
+        return "adopted"
 
-    # Commands.
-
-    def supervise(self, now: Now) -> None:
-        """Stops for any cause that has arisen. Call it also while the ROS clock stands still."""
-        self.sync_clock(now)
-        if self.authority == "stopped":
-            return
-        problem = self._problem(self.authority, now, inputs=not self._awaits_inputs(now))
-        if problem:
-            self._halt(problem)
-
-    def tick(self, now: Now) -> Values | None:
-        """The command to send now. None before the first start, and soon after a stop."""
-        self.supervise(now)
-        if hold := self.take_hold(new_only=self.authority == "teleop" or self._motion is not None):
-            return hold
-        if self.authority == "teleop" and not self._motion and not self._problem("teleop", now):
-            self._motion = self._engage(self.profile.teleop_channels, now)
-        if not self._motion or now.ros_ns <= self._ticked_ns:
+    def _next_command(self, now: Now) -> Values | None:
+        if self.authority == "teleop" and not isinstance(self.state, Running) and not self.problem("teleop", now):
+            self._transition(Running("teleop", self._start_limiter(now)))
+        if not isinstance(running := self.state, Running):
+            return self._machine.take_hold(repeat=True)
+        if now.ros_ns <= self._ticked_ns:
             return None
-        self._holds = []
         elapsed_s, self._ticked_ns = (now.ros_ns - self._ticked_ns) / 1e9, now.ros_ns
         measured = self.measured()
-        if self._motion.effector and measured.pose:
-            self._motion.effector.observe(measured.pose, elapsed_s)
-        if self.authority == "teleop":
-            goals = self._grips.without_release(self._teleop.goals(now.steady_ns), measured.commands)
+        if running.limiter.effector and measured.pose:
+            running.limiter.effector.observe(measured.pose, elapsed_s)
+        if running.authority == "teleop":
+            goals = self.grasps.without_release(self._teleop.goals(now.steady_ns), measured.commands)
         else:
-            goals = self._playback.goals(now.ros_ns + round(self.profile.period_s * 1e9)) if self._playback else {}
-        self._last_command = command = self._motion.step(goals, measured, elapsed_s)
-        self._grips.remember(command, measured.commands, by_policy=self.authority == "policy")
+            goals = running.playback.goals(now.ros_ns + self._period_ns) if running.playback else {}
+        self._last_command = command = running.limiter.step(goals, measured, elapsed_s)
+        self.grasps.remember(command, measured.commands, by_policy=running.authority == "policy")
         return command
 
-    def take_hold(self, *, new_only: bool = False) -> Values | None:
-        """A hold is sent a few times, and then nothing more. The first need not wait for a tick."""
-        return self._holds.pop() if len(self._holds) >= (_HOLD_REPEATS if new_only else 1) else None
+    # Transitions.
 
-    def status(self, now: Now) -> str:
-        """The authority, a colon, and what is happening or why nothing is."""
+    def _transition(self, target: Target, *, position_lost: bool = False) -> None:
+        generation = self._machine.generation
+        self._machine.transition(target, position_lost=position_lost)
+        if self.scheduler and self._machine.generation != generation:
+            self.scheduler.discard()
+        if position_lost:
+            self._last_command = {}
+
+    def _hand_to(self, authority: Authority, now: Now) -> None:
+        if authority == "teleop" and not (self.profile.teleop.inputs or self.is_loading):
+            raise FlowerError(f"The profile {self.profile.name} has no teleop.inputs to take over with. Add them.")
+        if authority == self.authority:
+            return
+        self.sync_clock(now)
+        if problem := self.start_problem(authority, now):
+            raise FlowerError(problem.message)
         if self.authority == "stopped":
-            problem = self._problem("policy" if self.mapping else "teleop", now, starting=True)
-            if problem and self.faulted and problem.split(":")[0] == self.stop_reason.split(":")[0]:
-                return f"stopped: {problem}"
-            rest = "" if problem == self.stop_reason else f" {problem or 'Ready: call ~/start.'}"
-            return f"stopped: {self.stop_reason}{rest}"
-        if problem := self._problem(self.authority, now):
-            return f"{self.authority}: waiting after a reset. {problem}"
-        if self.authority == "teleop" or not self.scheduler:
-            kept = ", ".join(sorted(self._grips.kept.intersection(self.profile.teleop_channels)))
-            grasp = f" To take {kept}, close the leader's as far." if kept else ""
-            return f"teleop: a person is in control.{grasp}" + (" Call ~/start to hand back." if self.mapping else "")
-        if not self.scheduler.plan:
-            return "policy: waiting for a first chunk."
-        moving = now.ros_ns < self.scheduler.plan.end_ns
-        return f"policy: {'commanding' if moving else 'holding until the next chunk'}, mode {self.scheduler.mode}."
+            self._started_from = self.measured().commands
+        self._transition(Waiting(authority))
 
-    def measured(self) -> Measured:
-        positions = self.inputs.positions()
-        assert self.body
-        pose = self.inputs.pose.values[-1] if self.inputs.pose.values else self.body.tip_pose(positions)
-        return Measured(as_commands(self.profile, positions), pose)
+    def _require_stopped(self) -> StopCause:
+        if isinstance(target := self._machine.target, Stopped):
+            return target.cause
+        fix = "Wait until the other one has loaded." if self.is_loading else "Call ~/stop first."
+        raise FlowerError(f"The policy can be changed only while the robot is stopped. {fix}")
+
+    def _start_limiter(self, now: Now) -> CommandLimiter:
+        assert self.description.model
+        # Just after a command the robot still lags behind it, so starting at the measurement would be a step backwards.
+        if now.ros_ns - self._ticked_ns > self._max_input_age_ns:
+            self._last_command = {}
+        sent = self.grasps.commands | self._last_command
+        self._ticked_ns = now.ros_ns - self._period_ns
+        dimensions = self.mapping.dimensions if self.mapping and self.authority == "policy" else {}
+        binary = [name for name, dimension in dimensions.items() if dimension.binary]
+        model, driven = self.description.model, self._driven(self.authority)
+        return CommandLimiter(self.profile, model, driven, self.measured(), sent, binary, self.limit_hits)
 
     def _driven(self, authority: Authority) -> Collection[str]:
         return self.mapping.channels if authority == "policy" and self.mapping else self.profile.teleop_channels
-
-    def _problem(self, authority: Authority, now: Now, *, inputs: bool = True, starting: bool = False) -> str | None:
-        """Why `authority` may not command. Nothing that only concerns the policy blocks a person."""
-        if self._emergency:
-            return "The emergency stop is pressed. Release it."
-        if self._emergency is None and (switch := self.profile.safety.emergency_stop):
-            return f"The state of the emergency stop is unknown. Publish it on {switch.topic}, latched or repeated."
-        for problem, policy_only in self._blocks.values():
-            if problem and (authority == "policy" or not policy_only):
-                return problem
-        if self.body is None:
-            return self.body_problem
-        if authority == "policy" and (problem := self._policy_problem(now)):
-            return problem
-        if not inputs:
-            return None
-        effector = self.profile.end_effector
-        pose = bool(effector and effector.pose_topic and CARTESIAN.intersection(self._driven(authority)))
-        problem = self.inputs.problem(now.ros_ns, cameras=authority == "policy", pose=pose)
-        if not problem and starting and authority == "policy":
-            measured = self.measured()
-            return self.body.out_of_bounds(self._driven(authority), measured.commands, measured.pose)
-        return problem
-
-    def _policy_problem(self, now: Now) -> str | None:
-        safety, timeout_s = self.profile.safety, self._schedule.inference_timeout_s
-        if safety.dead_man and self._dead_man_ns is None:
-            return f"The dead-man button on {safety.dead_man.topic} is not held. Hold it."
-        if safety.dead_man and now.steady_ns - (self._dead_man_ns or 0) > safety.dead_man_timeout_s * 1e9:
-            return f"The dead-man button on {safety.dead_man.topic} has gone silent. Make its driver repeat messages."
-        if self._in_flight and now.steady_ns - self._in_flight[1] > timeout_s * 1e9:
-            return f"Inference has hung for over {timeout_s:g} s. Restart the node, or raise inference_timeout_s."
-        if self._failure:
-            return self._failure[0]
-        return None if self.instruction else "There is no instruction. Set instruction:=, or publish on ~/instruction."
-
-    def _awaits_inputs(self, now: Now) -> bool:
-        """A reset empties the buffers; they get as long to refill as an input may be old."""
-        grace_ns = self.profile.safety.max_input_age_s * 1e9
-        return self._cleared_ns is not None and not self._motion and now.ros_ns - self._cleared_ns <= grace_ns
-
-    def _hand_to(self, authority: Authority, now: Now) -> None:
-        self.sync_clock(now)
-        if problem := self._problem(authority, now, starting=True):
-            raise FlowerError(problem)
-        self._halt("", fault=False)
-        self.authority, self._push_takes_over = authority, authority == "policy"
-
-    def _engage(self, driven: Collection[str], now: Now) -> CommandLimiter:
-        assert self.body
-        # Just after a command the robot still lags it, so starting at the measurement would be a step backwards.
-        if now.ros_ns - self._ticked_ns > self.profile.safety.max_input_age_s * 1e9:
-            self._last_command = {}
-        sent = self._grips.commands | self._last_command
-        dimensions = self.mapping.dimensions if self.mapping and self.authority == "policy" else {}
-        self._ticked_ns = now.ros_ns - round(self.profile.period_s * 1e9)
-        binary = [name for name, dimension in dimensions.items() if dimension.binary]
-        return CommandLimiter(self.profile, self.body, driven, self.measured(), sent, binary, self.limit_hits)
-
-    def _discard(self) -> Values:
-        """Drops the plan and any chunk in flight, and returns the hold."""
-        self._playback, self._answer_wanted = None, False
-        if self.scheduler:
-            self.scheduler.discard()
-        return self._motion.freeze() if self._motion else {}
-
-    def _halt(self, reason: str, *, fault: bool = True) -> None:
-        if hold := self._discard():
-            self._holds = [hold] * _HOLD_REPEATS
-        self._motion, self.authority, self.stop_reason, self.faulted = None, "stopped", reason, fault
-
-    def _let_go(self) -> None:
-        """Zeroes velocities but holds no position, since the robot may now be somewhere else."""
-        hold = self._discard() or (self._holds[0] if self._holds else {})
-        velocities = {name: 0.0 for name in hold if name in VELOCITIES}
-        self._holds = [velocities] * _HOLD_REPEATS if velocities else []
-        self._motion, self._last_command = None, {}

@@ -193,10 +193,10 @@ class Sampler:
             for _, add in arrivals:
                 add(inputs)
             if not all(camera.stamps for camera in inputs.cameras.values()):
-                self._sensor_problem = inputs.problem(now_ns) or ""
+                self._sensor_problem = problem.message if (problem := inputs.problem(now_ns)) else ""
             elif (stamp_ns := inputs.newest_stamp_ns()) > previous_ns:
                 if problem := inputs.problem(now_ns):
-                    self._sensor_problem = problem
+                    self._sensor_problem = problem.message
                 elif stamp_ns < episode.start_ns:
                     inputs.clear()
                 else:

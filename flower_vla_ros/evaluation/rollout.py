@@ -1,4 +1,4 @@
-"""One episode of a policy, through the node's own controller, on a simulated clock."""
+"""Runs one episode of a policy through the node's own supervisor, on a simulated clock."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,12 +9,12 @@ import numpy as np
 from pydantic import Field
 
 from flower_vla_ros.common.config_files import StrictModel
+from flower_vla_ros.control.clock import Now
 from flower_vla_ros.control.parameters import Mode, ModelOptions, Schedule
-from flower_vla_ros.control.scheduler import Request
 from flower_vla_ros.control.sensor_buffer import Frame
-from flower_vla_ros.control.supervisor import Now, Supervisor
+from flower_vla_ros.control.supervisor import Supervisor
 from flower_vla_ros.evaluation.environment import Environment, Reading
-from flower_vla_ros.policy import ActionChunk, Floats, Policy
+from flower_vla_ros.policy import Floats, Policy
 from flower_vla_ros.robots.channels import Values
 from flower_vla_ros.sim.mujoco.world import CLOCK_START_NS
 from flower_vla_ros.sim.video import FILM_RATE_HZ, OVERVIEW_SIZE, VideoFrame
@@ -32,7 +32,7 @@ class EvalSettings(ModelOptions):
     blank_cameras: bool = False
 
     def seed_of(self, episode: int) -> int:
-        """Each episode has its own, so that neither their order nor their process matters."""
+        """Each episode has its own seed, so that neither the order of episodes nor their process matters."""
         return int(np.random.SeedSequence((self.seed, episode)).generate_state(1)[0])
 
 
@@ -44,7 +44,7 @@ class Outcome(StrictModel):
     success: bool
     time_s: float
     seam_jerks_m_s3: tuple[float, ...]
-    stop_reason: str | None = Field(description="Why the controller stopped the robot, if it did.")
+    stop_reason: str | None = Field(description="Why the supervisor stopped the robot, if it did.")
 
 
 @dataclass(frozen=True)
@@ -58,37 +58,30 @@ class Runner(Protocol):
 
 
 class Driver(Protocol):
-    """Whatever turns one moment into a command."""
+    """Connects a policy to the simulator, directly or through ROS."""
 
-    controller: Supervisor
+    supervisor: Supervisor
 
     def command(self, reading: Reading, frames: Mapping[str, Frame]) -> Values | None:
-        """Called once in each command period. It returns what the robot has not already been told."""
+        """Called once per command period. It returns the command, unless it has already sent it to the robot."""
         ...
 
 
-class _DirectPilot:
-    def __init__(self, controller: Supervisor, policy: Policy, delay_ms: float) -> None:
-        self.controller, self._policy, self._delay_ns = controller, policy, round(delay_ms * 1e6)
-        self._time_ns = CLOCK_START_NS
-        self._pending: tuple[int, Request, ActionChunk] | None = None
+class _DirectDriver:
+    def __init__(self, supervisor: Supervisor) -> None:
+        self.supervisor, self._time_ns = supervisor, CLOCK_START_NS
 
     def command(self, reading: Reading, frames: Mapping[str, Frame]) -> Values | None:
-        controller, time_ns, now = self.controller, self._time_ns, Now(self._time_ns, self._time_ns)
-        self._time_ns += round(controller.profile.period_s * 1e9)
-        controller.on_joints(reading.joints, time_ns, now)
+        supervisor, time_ns, now = self.supervisor, self._time_ns, Now(self._time_ns, self._time_ns)
+        self._time_ns += round(supervisor.profile.period_s * 1e9)
+        supervisor.on_joints(reading.joints, time_ns, now)
         if reading.pose:
-            controller.inputs.pose.add(reading.pose, time_ns, time_ns)
+            supervisor.sensors.pose.add(reading.pose, time_ns, time_ns)
         for role, frame in frames.items():
-            controller.inputs.cameras[role].add(frame, time_ns, time_ns)
+            supervisor.sensors.cameras[role].add(frame, time_ns, time_ns)
         if time_ns == CLOCK_START_NS:
-            controller.start(now)
-        if request := controller.request(now):
-            self._pending = time_ns + self._delay_ns, request, request.run(self._policy)
-        if self._pending and self._pending[0] <= time_ns:
-            controller.deliver(*self._pending[1:], now)
-            self._pending = None
-        return controller.tick(now)
+            supervisor.start(now)
+        return supervisor.step(now, tick=True).command
 
 
 class DirectRunner:
@@ -101,19 +94,22 @@ class DirectRunner:
         conditions = self._conditions
         assignment = self._environment.reset(conditions.seed, episode)
         instruction = assignment.wrong_instruction if conditions.wrong_instruction else assignment.instruction
-        with self._pilot(Schedule(mode=conditions.mode, seed=conditions.seed_of(episode)), instruction) as pilot:
-            return self._rollout(pilot, episode, assignment.time_limit_s)
+        with self._driver(Schedule(mode=conditions.mode, seed=conditions.seed_of(episode)), instruction) as driver:
+            return self._rollout(driver, episode, assignment.time_limit_s)
 
     @contextmanager
-    def _pilot(self, schedule: Schedule, instruction: str) -> Iterator[Driver]:
-        controller = Supervisor(self._environment.profile, self._policy.spec, schedule, simulated=True)
-        controller.describe(self._environment.description)
-        controller.set_instruction(instruction)
-        yield _DirectPilot(controller, self._policy, self._conditions.delay_ms)
+    def _driver(self, schedule: Schedule, instruction: str) -> Iterator[Driver]:
+        delay_s = self._conditions.delay_ms / 1e3
+        supervisor = Supervisor(self._environment.profile, schedule, simulated=True, simulated_delay_s=delay_s)
+        supervisor.set_policy(self._policy)
+        if urdf := self._environment.description:
+            supervisor.set_urdf(urdf)
+        supervisor.set_instruction(instruction)
+        yield _DirectDriver(supervisor)
 
-    def _rollout(self, pilot: Driver, episode: int, time_limit_s: float) -> Rollout:
-        environment, spec, controller = self._environment, self._policy.spec, pilot.controller
-        scheduler, period_s = controller.scheduler, environment.profile.period_s
+    def _rollout(self, driver: Driver, episode: int, time_limit_s: float) -> Rollout:
+        environment, spec, supervisor = self._environment, self._policy.spec, driver.supervisor
+        scheduler, period_s = supervisor.scheduler, environment.profile.period_s
         assert scheduler
         film: list[VideoFrame] = []
         path, adoptions, stop_reason = [], [], None
@@ -123,12 +119,12 @@ class DirectRunner:
             frames = {role: self._frame(role) for role in spec.cameras}
             if tick * period_s * FILM_RATE_HZ >= len(film) - 1e-6:
                 overview = environment.photograph("overview", *OVERVIEW_SIZE)
-                film.append(VideoFrame(overview, list(frames.values()), controller.instruction))
+                film.append(VideoFrame(overview, list(frames.values()), supervisor.instruction))
             if reading.success:
                 break
-            command = pilot.command(reading, frames)
-            if controller.authority == "stopped":
-                stop_reason = controller.stop_reason
+            command = driver.command(reading, frames)
+            if supervisor.cause:
+                stop_reason = supervisor.cause.message
                 break
             if scheduler.plan is not plan:
                 adoptions.append(tick)
@@ -139,7 +135,7 @@ class DirectRunner:
             task=self._task,
             episode=episode,
             action_space=spec.action_space,
-            instruction=controller.instruction,
+            instruction=supervisor.instruction,
             success=reading.success,
             time_s=round(tick * period_s, 6),
             seam_jerks_m_s3=seam_jerks(np.array(path), adoptions[1:], period_s, 1 / spec.rate_hz),

@@ -1,1 +1,1 @@
-"""The policy node, its inputs and its outputs: wiring around `control`."""
+"""The ROS shell of the policy node. It connects topics, services and timers to `control`, and decides nothing."""

@@ -1,35 +1,57 @@
-"""Notices when Fast DDS has left this process listening on a shared-memory port that no sender can open.
+"""Everything that the node does because of Fast DDS: it selects a transport profile, and notices a lost port.
 
-Senders replace the port of a process that stalls for a second. If several do so just as it wakes, one may delete the
-port that it has moved to. It then misses some or all of them for good, perhaps only an emergency stop, and Fast DDS
-reports nothing. Deleting the files in /dev/shm, as systemd does at logout, has the same effect on later senders.
+Fast DDS can leave a process listening on a shared-memory port that no sender can open. Senders replace the port of a
+process that stalls for a second. If several do so just as it wakes, one may delete the port that it has moved to. The
+process then misses some or all senders for good, perhaps only an emergency stop, and Fast DDS reports nothing. Deleting
+the files in /dev/shm, as systemd does at logout, has the same effect on later senders.
+
+Its rmw also loses a guard condition that is triggered just as the executor wakes. The node's watch timer covers that.
 """
 
+import os
 import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib import metadata
 from pathlib import Path
 
 from rclpy.node import Node
 
+from flower_vla_ros.common.environment import CONFIG, DDS_PROFILE_VARIABLES
+from flower_vla_ros.control.causes import Code, StopCause
 from flower_vla_ros.errors import FlowerError
 
 _LOCK = re.compile(r"(/dev/shm/fast\w+_port(\d+))_el")
 """Only a port's listener holds this file."""
 _FIRST_PORT = 7400
-"""Of RTPS. On those below it, ROS learns only the names of other nodes."""
+"""The first RTPS port. On the ports below it, ROS learns only the names of other nodes."""
 _PERIOD_S = 0.5
 """Longer than the third of a second that a listener takes to leave a port that was replaced in good order."""
 
 
+PORT_LOST = StopCause(Code.CONNECTION_LOST, "Fast DDS lost this node's shared-memory port.")
+RECONNECTED = StopCause(
+    Code.CONNECTION_LOST, "Fast DDS lost this node's shared-memory port, so the node has reconnected."
+)
+
+
 class LostPortError(FlowerError):
-    """Only a node in a new context, and on `other_ports`, hears every sender again."""
+    """To hear every sender again, create a node in a new context while `reserving_ports` of the old one."""
+
+
+def transport_environment() -> dict[str, str]:
+    """Selects the Fast DDS profile that carries camera frames without loss, unless the user has set a profile."""
+    if any(os.environ.get(name) for name in DDS_PROFILE_VARIABLES):
+        return {}
+    # The variable was renamed after Jazzy, whose rclpy is 7. With both set, Fast DDS reads it twice and complains.
+    old = any(int(found.version.split(".")[0]) <= 7 for found in metadata.distributions(name="rclpy"))
+    return {DDS_PROFILE_VARIABLES[old]: str(CONFIG / "fastdds.xml")}
 
 
 @contextmanager
-def other_ports(node: Node) -> Iterator[None]:
-    """Keeps `node`'s ports taken, even once it is destroyed.
+def reserving_ports(node: Node) -> Iterator[None]:
+    """Keeps `node`'s port numbers taken, even once it is destroyed, so that a new node gets other ones.
 
     The last sender to let go of a lost port deletes whichever port has its number by then.
     """
@@ -47,7 +69,7 @@ def other_ports(node: Node) -> Iterator[None]:
 
 
 def listening_ports(process: int | str = "self") -> set[Path]:
-    """Those that carry topics and services. Another middleware has none."""
+    """The process's shared-memory ports that carry topics and services. With another middleware there are none."""
     files = []
     for descriptor in Path(f"/proc/{process}/fd").iterdir():
         with suppress(FileNotFoundError):  # Another thread has closed it.
@@ -56,7 +78,7 @@ def listening_ports(process: int | str = "self") -> set[Path]:
 
 
 class PortWatch:
-    """Make it once the node exists."""
+    """Raises LostPortError from `check` once a port has been lost. Create it after the node."""
 
     def __init__(self) -> None:
         self._inodes: dict[Path, int | None] = dict.fromkeys(listening_ports())
@@ -69,7 +91,7 @@ class PortWatch:
         self._due_s = time.monotonic() + _PERIOD_S
         missed = {port for port in self._inodes if not self._is_mapped(port)}
         if lost := missed & self._missed:
-            raise LostPortError(f"Fast DDS lost this process's port, {min(lost)}, and messages with it. Start again.")
+            raise LostPortError(f"Fast DDS lost this process's port, {min(lost)}, so messages were missed. Restart it.")
         self._missed = missed
 
     def _is_mapped(self, port: Path) -> bool:

@@ -1,6 +1,5 @@
-"""Connects the topics that a profile names to a controller."""
+"""Subscribes to the topics that a profile names, and passes their messages to the supervisor."""
 
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,21 +9,19 @@ from rclpy.node import Node
 from sensor_msgs.msg import CompressedImage, Image, JointState, Joy
 from std_msgs.msg import Bool, String
 
-from flower_vla_ros.control.supervisor import Now, Supervisor
+from flower_vla_ros.control.causes import Code
+from flower_vla_ros.control.supervisor import Supervisor
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.robots.command_topics import Stream, TeleopStream, named_positions, stamp_ns
 from flower_vla_ros.robots.image_decoding import check_image, decode_image
 from flower_vla_ros.robots.pose import Pose
 from flower_vla_ros.robots.schema import Button, JointStates
+from flower_vla_ros.ros.runtime import now
 from flower_vla_ros.ros.subscriptions import MatchedSubscription, interface
 
 
-def now(node: Node) -> Now:
-    return Now(node.get_clock().now().nanoseconds, time.monotonic_ns())
-
-
 def _readable_type(stream: TeleopStream) -> Any:
-    """A wrong field would otherwise end the node just when a person first reaches for the device."""
+    """The stream's message type, checked now so that a wrong field does not end the node at the first message."""
     kind = interface(stream.ros_type)
     try:
         stream.read(kind())
@@ -36,31 +33,39 @@ def _readable_type(stream: TeleopStream) -> Any:
 
 
 class InputTopics:
-    def __init__(self, node: Node, controller: Supervisor, after_message: Callable[[], None] = lambda: None) -> None:
-        self._node, self._controller, self._after_message = node, controller, after_message
+    def __init__(self, node: Node, supervisor: Supervisor, after_message: Callable[[], None] = lambda: None) -> None:
+        self._node, self._supervisor, self._after_message = node, supervisor, after_message
         self._takeover_pressed, self._clock_ran = True, False
-        profile, safety = controller.profile, controller.profile.safety
+        profile, safety = supervisor.profile, supervisor.profile.safety
         self.subscriptions: list[MatchedSubscription] = []
 
-        self.cameras = {}
-        for role in controller.inputs.cameras:
-            camera = profile.cameras[role]
-            kind = CompressedImage if camera.is_compressed else Image
-            self.cameras[role] = self.add(
-                kind, camera.topic, partial(self._image, role), reliability=camera.reliability
-            )
-        self.sensors = list(self.cameras.values())
-        self.sensors += [self.add(JointState, s.topic, partial(self._joints, s)) for s in profile.joint_states]
+        self.cameras: dict[str, MatchedSubscription] = {}
+        self._states = [self.add(JointState, s.topic, partial(self._joints, s)) for s in profile.joint_states]
         if profile.end_effector and profile.end_effector.pose_topic:
             stream = Stream(type="PoseStamped", topic=profile.end_effector.pose_topic)
-            self.sensors.append(self.add(PoseStamped, stream.topic, partial(self._pose, stream)))
+            self._states.append(self.add(PoseStamped, stream.topic, partial(self._pose, stream)))
         if not profile.urdf:
-            self.add(String, profile.description_topic, lambda text: controller.describe(text.data), latched=True)
+            self.add(String, profile.description_topic, lambda text: supervisor.set_urdf(text.data), latched=True)
         for teleop in profile.teleop.inputs:
             self.add(_readable_type(teleop), teleop.topic, partial(self._teleop, teleop))
         self._button(profile.teleop.button, self._takeover)
-        self._button(safety.dead_man, lambda held: controller.on_dead_man(bool(held), now(node)))
-        self._emergency = self._button(safety.emergency_stop, controller.on_emergency_stop, latched=True)
+        self._button(safety.dead_man, lambda held: supervisor.on_dead_man(bool(held), now(node)))
+        self._emergency = self._button(safety.emergency_stop, supervisor.on_emergency_stop, latched=True)
+
+    @property
+    def sensors(self) -> list[MatchedSubscription]:
+        return [*self.cameras.values(), *self._states]
+
+    def select_cameras(self) -> None:
+        """Subscribes to the cameras that the supervisor's policy needs, and to no others."""
+        for subscription in self.cameras.values():
+            subscription.close()
+            self.subscriptions.remove(subscription)
+        self.cameras = {}
+        for role in self._supervisor.sensors.cameras:
+            camera = self._supervisor.profile.cameras[role]
+            kind, handle = CompressedImage if camera.is_compressed else Image, partial(self._image, role)
+            self.cameras[role] = self.add(kind, camera.topic, handle, reliability=camera.reliability)
 
     def add(self, kind: Any, topic: str, handle: Callable[[Any], None], **options: Any) -> MatchedSubscription:
         def receive(message: Any) -> None:
@@ -74,26 +79,27 @@ class InputTopics:
         return self.subscriptions[-1]
 
     def watch_graph(self) -> None:
+        """Adapts to publishers that have come or gone, and reports what is wrong with them. Call it regularly."""
         had_emergency_stop = self._emergency and self._emergency.publishers
         for subscription in self.subscriptions:
             subscription.match()
         for role, subscription in self.cameras.items():
             if mismatch := subscription.mismatch():
-                self._controller.inputs.cameras[role].reject(mismatch)
+                self._supervisor.sensors.cameras[role].reject(mismatch)
         if had_emergency_stop and self._emergency and not self._emergency.publishers:
-            self._controller.on_emergency_stop(None)
-        # Once it has run, a clock at zero is a rewind.
+            self._supervisor.on_emergency_stop(None)
+        # A clock that returns to zero after it has run is a rewind, which the supervisor handles.
         self._clock_ran = self._clock_ran or self._node.get_clock().now().nanoseconds > 0
-        silent = "use_sim_time is set, but /clock is silent or still at 0. Run the simulator, or drop use_sim_time."
-        self._controller.block("clock", None if self._clock_ran else silent)
+        silent = "use_sim_time is set, but /clock is silent or still at 0. Run the simulator, or remove use_sim_time."
+        self._supervisor.interlocks.block(Code.CLOCK_SILENT, None if self._clock_ran else silent)
 
     def _now_ns(self) -> int:
         moment = now(self._node)
-        self._controller.sync_clock(moment)
+        self._supervisor.sync_clock(moment)
         return moment.ros_ns
 
     def _image(self, role: str, message: Any) -> None:
-        camera, timeline = self._controller.profile.cameras[role], self._controller.inputs.cameras[role]
+        camera, timeline = self._supervisor.profile.cameras[role], self._supervisor.sensors.cameras[role]
         try:
             check_image(message, camera)
         except FlowerError as error:
@@ -103,10 +109,10 @@ class InputTopics:
 
     def _joints(self, source: JointStates, message: Any) -> None:
         positions = named_positions(source.topic, source.prefix, message.name, message.position)
-        self._controller.on_joints(positions, stamp_ns(message), now(self._node))
+        self._supervisor.on_joints(positions, stamp_ns(message), now(self._node))
 
     def _pose(self, stream: Stream, message: Any) -> None:
-        effector, timeline = self._controller.profile.end_effector, self._controller.inputs.pose
+        effector, timeline = self._supervisor.profile.end_effector, self._supervisor.sensors.pose
         if effector and message.header.frame_id not in ("", effector.frame):
             timeline.reject(
                 f"{stream.topic} is in the frame {message.header.frame_id!r}, but end_effector.frame is "
@@ -116,21 +122,21 @@ class InputTopics:
             timeline.add(Pose.from_values(stream.read(message)), stamp_ns(message), self._now_ns())
 
     def _teleop(self, stream: TeleopStream, message: Any) -> None:
-        effector = self._controller.profile.end_effector
+        effector = self._supervisor.profile.end_effector
         frame = message.header.frame_id if stream.type in ("PoseStamped", "TwistStamped") else ""
         if effector and stream.drives != "base" and frame not in ("", effector.frame):
             raise FlowerError(
                 f"{stream.topic} is in the frame {frame!r}, and is ignored. Send it in {effector.frame!r}."
             )
-        self._controller.on_teleop(stream, stream.read(message), now(self._node))
+        self._supervisor.on_teleop(stream, stream.read(message), now(self._node))
 
     def _takeover(self, pressed: bool | None) -> None:
         was_pressed, self._takeover_pressed = self._takeover_pressed, bool(pressed)
         if pressed and not was_pressed:
-            self._controller.take_over(now(self._node))
+            self._supervisor.take_over(now(self._node))
         elif pressed:
             # Some buttons never send a release. Others repeat while held, which must not end a stop.
-            self._controller.on_push(now(self._node))
+            self._supervisor.on_push(now(self._node))
 
     def _button(
         self, button: Button | None, handle: Callable[[bool | None], None], **options: Any
@@ -140,7 +146,10 @@ class InputTopics:
             assert button.index is not None
             if button.index >= len(message.buttons):
                 handle(None)
-                raise FlowerError(f"{button.topic} has {len(message.buttons)} buttons, so no index {button.index}.")
+                raise FlowerError(
+                    f"{button.topic} has {len(message.buttons)} buttons, so there is no index {button.index}. "
+                    "Correct the profile."
+                )
             handle(bool(message.buttons[button.index]))
 
         if button is None:

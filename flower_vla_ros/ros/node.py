@@ -1,8 +1,7 @@
-"""The policy node."""
+"""The policy node, which connects a `Core` to topics, services and timers."""
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,211 +9,174 @@ from rclpy.context import Context
 from std_msgs.msg import String
 from std_srvs.srv import Trigger
 
-from flower_vla_ros.control.parameters import NODE_NAME, Parameters
-from flower_vla_ros.control.supervisor import Now, Supervisor
+from flower_vla_ros.control.causes import SHUT_DOWN, Code, StopCause
+from flower_vla_ros.control.clock import Now
+from flower_vla_ros.control.core import Core
+from flower_vla_ros.control.parameters import NODE_NAME
+from flower_vla_ros.control.scheduler import Request
+from flower_vla_ros.control.status import describe_status
+from flower_vla_ros.control.supervisor import Step
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import ActionChunk, Policy
 from flower_vla_ros.robots.channels import Values
-from flower_vla_ros.robots.profile import Profile
 from flower_vla_ros.ros.diagnostics import Diagnostics
-from flower_vla_ros.ros.inputs import InputTopics, now
+from flower_vla_ros.ros.inputs import InputTopics
 from flower_vla_ros.ros.logs import LogForwarder
 from flower_vla_ros.ros.outputs import CommandOutputs
 from flower_vla_ros.ros.parameters import declare_parameters, new_node
-from flower_vla_ros.ros.runtime import LATCHED, STEADY, report_publisher
-from flower_vla_ros.ros.visualization import Displays
-from flower_vla_ros.ros.worker import Answer, Worker
+from flower_vla_ros.ros.runtime import STEADY, now
+from flower_vla_ros.ros.status import StatusTopics
+from flower_vla_ros.ros.visualization import Visualization
 
 _WATCH_PERIOD_S = 0.05
 _GRAPH_PERIOD_S = 0.2
-_PATIENCE_S = 3
-_SIMULATOR_START_S = 20
-_SHUT_DOWN = "The node has shut down."
+_HOLD_SPACING_S = 0.03
 
 
 class PolicyNode:
+    """It keeps no state of the run, so it can be closed and replaced while the core lives on."""
+
     _input_topics: type[InputTopics] = InputTopics
 
-    def __init__(
-        self,
-        parameters: Parameters,
-        profile: Profile,
-        load: Callable[[], Policy | None],
-        context: Context | None = None,
-    ) -> None:
-        self.node = node = new_node(NODE_NAME, parameters, context)
-        self._closed = False
-        declare_parameters(node, parameters)
-        self._texts = {
-            name: report_publisher(node, String, f"~/{name}", LATCHED)
-            for name in ("status", "authority", "active_instruction")
-        }
-        self._said: dict[str, str] = {}
-        self._say("status", f"stopped: Loading {parameters.checkpoint or 'the profile'}.")
-
-        self._logs = LogForwarder(node.get_logger())
-        policy = load()
-        spec = policy.spec if policy else None
-        simulated = bool(parameters.sim or parameters.use_sim_time)
-        self.controller = controller = Supervisor(profile, spec, parameters, simulated=simulated)
-        controller.set_instruction(parameters.instruction)
-        self._autostart, self._dry_run = parameters.autostart, parameters.dry_run
-        self._quiet_until_s = time.monotonic() + (_SIMULATOR_START_S if parameters.sim else _PATIENCE_S)
-        self._outputs = CommandOutputs(node, profile, profile.outputs_for(controller.channels), dry_run=self._dry_run)
-        self._inputs = self._input_topics(node, controller, self._react)
-        self._instructions = self._inputs.add(
-            String, "~/instruction", lambda text: controller.set_instruction(text.data), latched=True
-        )
-        self._diagnostics = Diagnostics(node, controller, self._inputs.sensors)
-        self.worker: Worker | None = None
-        if policy:
-            self._displays = Displays(node, policy, controller)
-            compressed = any(profile.cameras[role].is_compressed for role in policy.spec.cameras)
-            self.worker = Worker(node, policy, self._on_answer, self._displays.show_inputs, compressed=compressed)
-
-        services = {
-            "start": controller.start,
-            "stop": self._stop,
-            "reset": controller.reset,
-            "takeover": controller.take_over,
+    def __init__(self, core: Core, context: Context | None = None) -> None:
+        self._core, self._closed, self._policy_version = core, False, 0
+        self.supervisor = supervisor = core.supervisor
+        self.node = node = new_node(NODE_NAME, core.parameters, context)
+        declare_parameters(node, core.parameters)
+        services: dict[str, Callable[[Now], None]] = {
+            "start": supervisor.start,
+            "stop": lambda _: supervisor.stop(),
+            "reset": supervisor.reset,
+            "takeover": supervisor.take_over,
         }
         for name, action in services.items():
             node.create_service(Trigger, f"~/{name}", partial(self._serve, action))
-        node.create_timer(profile.period_s, self._tick)
+
+        self._status = StatusTopics(node, supervisor, core.parameters)
+        self._outputs = CommandOutputs(node, supervisor.profile, dry_run=core.parameters.dry_run)
+        self._inputs = self._input_topics(node, supervisor, self._on_event)
+        self._instructions = self._inputs.add(
+            String, "~/instruction", lambda text: supervisor.set_instruction(text.data), latched=True
+        )
+        self._diagnostics = Diagnostics(node, supervisor, self._inputs)
+        self._visualization = Visualization(node, supervisor)
+        self._wake = node.create_guard_condition(self._on_event)
+        node.create_timer(supervisor.profile.period_s, self._on_tick)
         node.create_timer(_WATCH_PERIOD_S, self._watch, clock=STEADY)
         node.create_timer(_GRAPH_PERIOD_S, self._watch_graph, clock=STEADY)
         node.create_timer(1.0, self._report, clock=STEADY)
+
+        supervisor.connect()
         self._watch_graph()
+        self._status.publish()
+        core.worker.set_listener(self._on_worker_done)
+        self._logs = LogForwarder(node.get_logger())
 
-    @property
-    def is_working(self) -> bool:
-        """After `close`, whether a prediction is still running."""
-        return bool(self.worker and self.worker.alive)
+    def ignore_old_instructions(self, earlier: "PolicyNode") -> None:
+        """Ignores latched instructions that `earlier` has already received. Call it before the first spin."""
+        self._instructions.ignore_latched_from(earlier._instructions)
 
-    def succeed(self, closed: "PolicyNode", reason: str) -> None:
-        """Before the first spin, takes the place of another node, as if that had only been stopped."""
-        self._instructions.skip_kept_by(closed._instructions)
-        self.controller.succeed(closed.controller, reason)
-
-    def hold(self, reason: str) -> None:
-        """Stops the robot with no spin, and gives the hold time to arrive."""
-        self.controller.stop(reason)
-        while hold := self.controller.take_hold():
+    def hold(self, cause: StopCause) -> None:
+        """Stops the robot while the node is not being spun, and gives the hold time to arrive."""
+        self.supervisor.stop(cause)
+        for hold in self.supervisor.remaining_holds():
             self._send(hold)
-            time.sleep(0.03)
+            time.sleep(_HOLD_SPACING_S)
 
-    def close(self) -> None:
+    def close(self, cause: StopCause = SHUT_DOWN) -> None:
+        """Holds the robot, and destroys the ROS node."""
         if self._closed:
             return
         self._closed = True
-        self.hold(_SHUT_DOWN)
-        self.controller.block("shutdown", _SHUT_DOWN)
-        self._announce(now(self.node))
-        if self.worker:
-            self.worker.close()
-        self.node.get_logger().info(self._diagnostics.summary())
-        self._outputs.close()
+        self.hold(cause)
+        self.supervisor.disconnect(cause)
+        self._status.publish()
+        self._core.worker.set_listener(None)
+        if self._policy_version:
+            self.node.get_logger().info(self._diagnostics.summary())
         self._logs.restore()
+        self._outputs.close()
         self.node.destroy_node()
 
-    def _stop(self, _: Now) -> None:
-        self.controller.stop("~/stop was called.")
+    def _on_event(self) -> None:
+        """Any message or answer may call for a hold or a prediction, and neither waits for a timer."""
+        self._step_and_send(tick=False)
+
+    def _on_tick(self) -> None:
+        self._step_and_send(tick=True)
+
+    def _step_and_send(self, *, tick: bool) -> None:
+        moment = now(self.node)
+        step = self._step(moment, tick=tick)
+        if step.command:
+            self._send(step.command)
+        if tick:
+            self._diagnostics.count_tick(moment.ros_ns if step.command else None)
+        self._show(step, moment)
+        self._status.publish_handover()
+        if step.answer:
+            self._on_event()  # The worker is free again, and the next prediction may be due already.
+
+    def _step(self, moment: Now, *, tick: bool) -> Step:
+        self._follow_policy()
+        step = self.supervisor.step(moment, tick=tick)
+        if step.started_from:
+            self._outputs.forget_goals(step.started_from)
+        self._follow_policy()
+        return step
+
+    def _send(self, command: Values) -> None:
+        self._outputs.send(command, stopped=self.supervisor.authority == "stopped")
+
+    def _show(self, step: Step, moment: Now) -> None:
+        if not (step.answer and isinstance(step.answer.result, ActionChunk)):
+            return
+        stamp_ns = step.answer.request.snapshot.stamp_ns
+        self._visualization.show_chunk(step.answer.result, stamp_ns)
+        self._diagnostics.count_chunk(step.answer.seconds, moment.ros_ns - stamp_ns)
+        if step.verdict == "adopted":
+            self._visualization.show_plan(stamp_ns)
+        elif step.verdict == "late":
+            delay_s = (moment.ros_ns - stamp_ns) / 1e9
+            self.node.get_logger().warning(f"Dropped a chunk that arrived {delay_s:.2f} s after its camera frames.")
 
     def _serve(self, action: Callable[[Now], None], _: Any, response: Any) -> Any:
+        self._watch_graph()
         try:
-            self._watch_graph()
             action(now(self.node))
         except FlowerError as error:
             response.success, response.message = False, str(error)
         else:
-            self._react()
-            response.success, response.message = True, self.controller.status(now(self.node))
+            self._on_event()
+            response.success, response.message = True, describe_status(self.supervisor, now(self.node))
         return response
 
-    def _tick(self) -> None:
-        moment = now(self.node)
-        if command := self.controller.tick(moment):
-            self._send(command)
-        self._diagnostics.count_tick(moment.ros_ns if command else None)
+    def _on_worker_done(self, policy: Policy | None, request: Request | None) -> None:
+        """Runs on the worker's thread."""
+        self._wake.trigger()
+        if policy and request:
+            self._visualization.show_inputs(policy, request)
 
-    def _send(self, command: Values) -> None:
-        self._outputs.send(command, stopped=self.controller.authority == "stopped")
-
-    def _react(self) -> None:
-        """Whatever has just happened may call for a hold or a prediction; neither waits for a timer."""
-        moment = now(self.node)
-        request = self.controller.request(moment)
-        if hold := self.controller.take_hold(new_only=True):
-            self._send(hold)
-        if request and self.worker:
-            self.worker.submit(request)
-        self._announce_handover()
-
-    def _announce_handover(self) -> None:
-        if self._said.get("authority") != self.controller.authority:
-            self._announce(now(self.node))
-
-    def _on_answer(self, answer: Answer) -> None:
-        self._take(answer)
-        self._react()
-
-    def _take(self, answer: Answer) -> None:
-        moment, stamp_ns = now(self.node), answer.request.snapshot.stamp_ns
-        scheduler = self.controller.scheduler
-        late_before = scheduler and scheduler.late_chunks
-        adopted = self.controller.deliver(answer.request, answer.result, moment)
-        if isinstance(answer.result, ActionChunk):
-            self._displays.show_chunk(answer.result, stamp_ns)
-            self._diagnostics.count_chunk(answer.seconds, moment.ros_ns - stamp_ns)
-        if adopted:
-            self._displays.show_plan(stamp_ns)
-        elif scheduler and scheduler.late_chunks != late_before:
-            self.node.get_logger().warning(f"Dropped a chunk that came {(moment.ros_ns - stamp_ns) / 1e9:.2f} s late.")
-
-    def _watch(self) -> None:
-        if self.worker:
-            self.worker.deliver()
-        if self.worker and not self.worker.alive:
-            self.controller.block("worker", "The inference worker has died. Restart the node.", policy_only=True)
-        self._try_autostart()
-        self._react()
-        self._announce(now(self.node))
-
-    def _try_autostart(self) -> None:
-        self._autostart = self._autostart and not self.controller.was_stopped
-        if self._autostart:
-            with suppress(FlowerError):
-                self.controller.start(now(self.node))
+    def _follow_policy(self) -> None:
+        """Checks the graph at once if the policy has changed, so that none starts before its outputs are checked."""
+        if self._policy_version != self.supervisor.policy_version:
+            self._watch_graph()
 
     def _watch_graph(self) -> None:
+        supervisor = self.supervisor
+        if self._policy_version != supervisor.policy_version:
+            self._inputs.select_cameras()
+            self._outputs.select(supervisor.channels)
+            self._visualization.select_cameras()
+            self._policy_version = supervisor.policy_version
         self._inputs.watch_graph()
-        self.controller.block("outputs", self._outputs.problem())
+        supervisor.interlocks.block(Code.OUTPUT_NOT_READY, self._outputs.problem())
+
+    def _watch(self) -> None:
+        """Keeps supervising while ROS time stands still, and makes up for a wake-up that the middleware has lost."""
+        self._on_event()
+        self._status.publish()
 
     def _report(self) -> None:
         self._diagnostics.publish()
-        status = self._said["status"]
-        self._texts["status"].publish(String(data=status))
-        settled = not self._autostart or time.monotonic() > self._quiet_until_s
-        if settled and self.controller.authority == "stopped" and status != self._said.get("log"):
-            self._said["log"] = status
-            self.node.get_logger().info(status, throttle_duration_sec=5)
-
-    def _announce(self, moment: Now) -> None:
-        authority, before = self.controller.authority, self._said.get("authority", "stopped")
-        status = self.controller.status(moment) + (" This is a dry run: nothing is sent." if self._dry_run else "")
-        self._say("status", status)
-        self._say("active_instruction", self.controller.instruction)
-        if self._say("authority", authority) and not (self._autostart and authority == "stopped"):
-            self._said["log"] = status
-            self.node.get_logger().info(status)
-            if authority != "stopped":
-                self._autostart = False
-                if before == "stopped":
-                    self._outputs.forget_goals(self.controller.measured().commands)
-
-    def _say(self, topic: str, text: str) -> bool:
-        """Publishes `text` if it is news."""
-        if news := self._said.get(topic) != text:
-            self._said[topic] = text
-            self._texts[topic].publish(String(data=text))
-        return news
+        self._status.repeat()

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Collection
 from functools import partial, reduce
 from typing import Any
 
@@ -33,7 +34,7 @@ def _assign(message: Any, field: str, value: Any) -> None:
 
 
 class CommandTopic:
-    """Reliable and volatile: a command is never latched."""
+    """Publishes commands on one topic. The QoS is reliable and volatile, so a command is never latched."""
 
     def __init__(self, node: Node, profile: Profile, output: Output, *, dry_run: bool) -> None:
         self.output, self._node, self._type = output, node, interface(output.ros_type)
@@ -56,6 +57,11 @@ class CommandTopic:
     def problem(self) -> str | None:
         return self._settings.problem()
 
+    def close(self) -> None:
+        self._settings.close()
+        if self._publisher:
+            self._node.destroy_publisher(self._publisher)
+
     def _message(self, command: Values) -> Any:
         output, message = self.output, self._type()
         positions = [command[name] for name in output.joints]
@@ -75,7 +81,7 @@ class CommandTopic:
         return message
 
     def _check_fields(self) -> None:
-        """rclpy checks types only on request, and a wrong one would crash in the middle of a motion."""
+        """Checks the profile's fields now, since a wrong type would otherwise crash rclpy in the middle of a motion."""
         blank, self._constants = self._type(), {}
         for field in (*self.output.layout, *self.output.constants):
             try:
@@ -96,7 +102,7 @@ class CommandTopic:
 
 
 class GripperGoals:
-    """Sends a goal when the command changes and the last has been answered. Results are never awaited."""
+    """Sends an action goal when the command changes and the last goal has been answered. It awaits no result."""
 
     def __init__(self, node: Node, profile: Profile, output: Output, *, dry_run: bool) -> None:
         self.output, self._node, self._type = output, node, interface(output.ros_type)
@@ -121,7 +127,7 @@ class GripperGoals:
         self._client.send_goal_async(goal).add_done_callback(partial(self._on_answer, position))
 
     def forget(self, measured: Values) -> None:
-        """Something else may move the gripper during a stop, so only where it is now counts."""
+        """Forgets the last goal, since something else may have moved the gripper during the stop."""
         self._accepted, self._found = None, measured[self.output.joints[0]]
 
     def _is_there(self, position: float) -> bool:
@@ -156,16 +162,23 @@ class GripperGoals:
 
 
 class CommandOutputs:
-    """The outputs in use, and their mirror: every command as one stamped JointState, which any bag can hold."""
+    """The outputs in use. Each command is also mirrored as one stamped JointState, so that any bag can record it."""
 
-    def __init__(self, node: Node, profile: Profile, outputs: tuple[Output, ...], *, dry_run: bool) -> None:
-        self._node, self._dry_run = node, dry_run
-        self.senders: list[GripperGoals | CommandTopic] = [
-            (GripperGoals if output.type in GOAL_TYPES else CommandTopic)(node, profile, output, dry_run=dry_run)
-            for output in outputs
-        ]
-        self._grippers = [sender for sender in self.senders if isinstance(sender, GripperGoals)]
+    def __init__(self, node: Node, profile: Profile, *, dry_run: bool) -> None:
+        self._node, self._profile, self._dry_run = node, profile, dry_run
+        self.senders: list[GripperGoals | CommandTopic] = []
         self._mirror = report_publisher(node, JointState, "~/dry_run" if dry_run else "~/commands", 10)
+
+    def select(self, channels: Collection[str]) -> None:
+        """Opens the outputs that carry these channels, and closes the others."""
+        wanted = self._profile.outputs_for(channels)
+        for sender in [sender for sender in self.senders if sender.output not in wanted]:
+            sender.close()
+            self.senders.remove(sender)
+        for output in wanted:
+            if all(sender.output != output for sender in self.senders):
+                kind = GripperGoals if output.type in GOAL_TYPES else CommandTopic
+                self.senders.append(kind(self._node, self._profile, output, dry_run=self._dry_run))
 
     def send(self, command: Values, *, stopped: bool = False) -> None:
         for sender in self.senders:
@@ -185,12 +198,13 @@ class CommandOutputs:
             self._node.get_logger().info(f"Would send: {shown}", throttle_duration_sec=1)
 
     def forget_goals(self, measured: Values) -> None:
-        for gripper in self._grippers:
-            gripper.forget(measured)
+        for sender in self.senders:
+            if isinstance(sender, GripperGoals):
+                sender.forget(measured)
 
     def close(self) -> None:
-        for gripper in self._grippers:
-            gripper.close()
+        for sender in self.senders:
+            sender.close()
 
     def problem(self) -> str | None:
         return next(filter(None, [sender.problem() for sender in self.senders]), None)

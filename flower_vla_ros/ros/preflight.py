@@ -1,6 +1,5 @@
-"""Compares the live graph with a profile and a checkpoint. It holds no command publisher, so it moves nothing."""
+"""Compares the live graph with a profile and a checkpoint. It creates no command publisher, so nothing moves."""
 
-import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,10 +15,10 @@ from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import Policy
 from flower_vla_ros.robots.command_topics import GOAL_TYPES, stamp_ns
 from flower_vla_ros.robots.profile import Profile
-from flower_vla_ros.ros.inputs import InputTopics, now
+from flower_vla_ros.ros.inputs import InputTopics
 from flower_vla_ros.ros.outputs import CommandOutputs, CommandTopic
 from flower_vla_ros.ros.parameters import new_node
-from flower_vla_ros.ros.runtime import STEADY, spin
+from flower_vla_ros.ros.runtime import STEADY, now, spin
 
 _NODE_TOPICS = ("commands", "authority", "active_instruction", "episode")
 _RANGE_MARGIN = 0.1
@@ -30,7 +29,7 @@ class Finding:
     subject: str
     found: str
     fault: str | None = None
-    """What is wrong, and the fix."""
+    """What is wrong, and how to fix it."""
 
 
 @dataclass(frozen=True)
@@ -44,9 +43,12 @@ def check_graph(
 ) -> Report:
     node = new_node(f"{NODE_NAME}_check", parameters)
     try:
-        controller = Supervisor(profile, policy.spec if policy else None, parameters)
-        inputs = InputTopics(node, controller)
-        outputs = CommandOutputs(node, profile, profile.outputs_for(controller.channels), dry_run=True)
+        supervisor = Supervisor(profile, parameters)
+        supervisor.set_policy(policy)
+        inputs = InputTopics(node, supervisor)
+        inputs.select_cameras()
+        outputs = CommandOutputs(node, profile, dry_run=True)
+        outputs.select(supervisor.channels)
 
         def watch_graph() -> None:
             inputs.watch_graph()
@@ -57,25 +59,22 @@ def check_graph(
         before = [sensor.received for sensor in inputs.sensors]
         _listen(node, seconds)
         rates = [(sensor.received - count) / seconds for sensor, count in zip(inputs.sensors, before, strict=True)]
-        inputs_ready = not controller.inputs.problem(now(node).ros_ns)
-        findings = [*_sensors(node, controller, inputs, rates), *_robot(node, controller), *_outputs(node, outputs)]
+        inputs_ready = not supervisor.sensors.problem(now(node).ros_ns)
+        findings = [*_sensors(node, supervisor, inputs, rates), *_robot(node, supervisor), *_outputs(node, outputs)]
         if policy and inputs_ready:
-            findings += _policy(policy, controller.inputs.snapshot(), parameters, pictures)
+            findings += _policy(policy, supervisor.sensors.snapshot(), parameters, pictures)
         return Report(findings, _record_command(node, profile, inputs))
     finally:
         node.destroy_node()
 
 
 def _listen(node: Node, seconds: float) -> None:
-    enough = threading.Event()
-    timer = threading.Timer(seconds, enough.set)
-    timer.daemon = True
-    timer.start()
-    spin(node, enough)
+    end_s = time.monotonic() + seconds
+    spin(node, lambda: time.monotonic() >= end_s)
 
 
-def _sensors(node: Node, controller: Supervisor, inputs: InputTopics, rates: list[float]) -> Iterator[Finding]:
-    timelines = {inputs.cameras[role].topic: timeline for role, timeline in controller.inputs.cameras.items()}
+def _sensors(node: Node, supervisor: Supervisor, inputs: InputTopics, rates: list[float]) -> Iterator[Finding]:
+    timelines = {inputs.cameras[role].topic: timeline for role, timeline in supervisor.sensors.cameras.items()}
     for sensor, rate in zip(inputs.sensors, rates, strict=True):
         message = sensor.last
         if message is None:
@@ -94,24 +93,27 @@ def _sensors(node: Node, controller: Supervisor, inputs: InputTopics, rates: lis
             found += f", {message.format}"
         elif hasattr(message, "name"):
             found += f", joints {', '.join(message.name)}"
-        timeline = timelines.get(sensor.topic, controller.inputs.pose if hasattr(message, "pose") else None)
-        yield Finding(sensor.topic, found, timeline.problem(now(node).ros_ns) if timeline else None)
+        timeline = timelines.get(sensor.topic, supervisor.sensors.pose if hasattr(message, "pose") else None)
+        problem = timeline.problem(now(node).ros_ns) if timeline else None
+        yield Finding(sensor.topic, found, problem.message if problem else None)
 
 
-def _robot(node: Node, controller: Supervisor) -> Iterator[Finding]:
+def _robot(node: Node, supervisor: Supervisor) -> Iterator[Finding]:
     moment = now(node)
     problems = [
-        problem for timeline in controller.inputs.joints.values() if (problem := timeline.problem(moment.ros_ns))
+        problem.message
+        for timeline in supervisor.sensors.joints.values()
+        if (problem := timeline.problem(moment.ros_ns))
     ]
-    total = len(controller.inputs.joints)
+    total = len(supervisor.sensors.joints)
     yield Finding("joint names", f"{total - len(problems)} of {total} found", " ".join(problems[:3]) or None)
-    limits = controller.body.limits if controller.body else {}
-    found, fault = f"known for {len(limits)} joints", None if controller.body else controller.body_problem
-    if controller.body and not problems:
-        measured = controller.measured()
-        fault = controller.body.out_of_bounds(controller.channels, measured.commands, measured.pose)
+    model, unusable = supervisor.description.model, supervisor.description.problem
+    found, fault = f"known for {len(model.limits) if model else 0} joints", unusable.message if unusable else None
+    if model and not problems:
+        measured = supervisor.measured()
+        fault = model.out_of_bounds(supervisor.channels, measured.commands, measured.pose)
     yield Finding("limits", found, fault)
-    safety = controller.profile.safety
+    safety = supervisor.profile.safety
     for subject, button in (("emergency stop", safety.emergency_stop), ("dead-man button", safety.dead_man)):
         if button:
             count = node.count_publishers(node.resolve_topic_name(button.topic))

@@ -3,7 +3,8 @@
 import os
 import signal
 import threading
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,9 +17,9 @@ from rclpy.publisher import Publisher, PublisherEventCallbacks
 from rclpy.qos import DurabilityPolicy, QoSProfile
 from rclpy.signals import SignalHandlerOptions
 
-from flower_vla_ros.common.environment import transport_environment
+from flower_vla_ros.control.clock import Now
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.ros.fastdds import PortWatch
+from flower_vla_ros.ros.fastdds import PortWatch, transport_environment
 
 LATCHED = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
 STEADY = Clock(clock_type=ClockType.STEADY_TIME)
@@ -27,7 +28,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 @contextmanager
 def ros_context(arguments: Sequence[str] = (), context: Context | None = None) -> Iterator[None]:
-    """rclpy without its own signal handler, which would close the context before a stop command could be sent."""
+    """Starts rclpy without its signal handler, which would close the context before a hold could be sent."""
     os.environ.update(transport_environment())
     try:
         rclpy.init(args=["flower-vla", *arguments], context=context, signal_handler_options=SignalHandlerOptions.NO)
@@ -41,7 +42,7 @@ def ros_context(arguments: Sequence[str] = (), context: Context | None = None) -
 
 @contextmanager
 def interruption() -> Iterator[threading.Event]:
-    """An event that SIGINT, SIGTERM and SIGHUP set, in place of ending the process."""
+    """Yields an event that SIGINT, SIGTERM and SIGHUP set instead of ending the process."""
     interrupted = threading.Event()
     previous = {number: signal.signal(number, lambda *_: interrupted.set()) for number in _SIGNALS}
     try:
@@ -51,18 +52,22 @@ def interruption() -> Iterator[threading.Event]:
             signal.signal(number, handler)
 
 
+def now(node: Node) -> Now:
+    return Now(node.get_clock().now().nanoseconds, time.monotonic_ns())
+
+
 def report_publisher(node: Node, kind: Any, topic: str, qos: QoSProfile | int) -> Publisher:
-    """One without rclpy's warnings of unfit subscribers, whose handlers would add to every turn of the executor."""
+    """A publisher without rclpy's handler for incompatible QoS, which would slow every turn of the executor."""
     return node.create_publisher(kind, topic, qos, event_callbacks=PublisherEventCallbacks(use_default_callbacks=False))
 
 
-def spin(node: Node, until: threading.Event) -> None:
-    """Raises LostPortError if the node can no longer be sure to hear what is sent to it."""
+def spin(node: Node, until: Callable[[], bool]) -> None:
+    """Spins until the condition holds. Raises LostPortError if the node may be missing messages."""
     # The multi-threaded executor starves timers.
     executor, ports = SingleThreadedExecutor(context=node.context), PortWatch()
     executor.add_node(node)
     try:
-        while not until.is_set():
+        while not until():
             executor.spin_once(timeout_sec=0.05)
             ports.check()
     finally:

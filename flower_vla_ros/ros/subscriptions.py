@@ -1,4 +1,4 @@
-"""Subscriptions that take on their publishers' quality of service."""
+"""Subscriptions that adapt their QoS to their publishers'."""
 
 from collections import deque
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _REMEMBERED = 100
 
 
 def interface(name: str) -> Any:
-    """The class of package/msg/Name or package/action/Name."""
+    """Imports the class for a name such as package/msg/Name or package/action/Name."""
     package, kind, class_name = name.split("/")
     try:
         return getattr(import_module(f"{package}.{kind}"), class_name)
@@ -25,7 +25,7 @@ def interface(name: str) -> Any:
 
 
 class MatchedSubscription:
-    """Reliable if every publisher is, since best effort loses large messages; best effort connects to the rest."""
+    """Is reliable if every publisher is, since best effort loses large messages. Otherwise it is best effort."""
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class MatchedSubscription:
         reliability: str = "auto",
         latched: bool = False,
     ) -> None:
-        """A `latched` one also gets the last message that was sent before it existed, where publishers keep that."""
+        """With `latched`, it also receives the last message from each transient-local publisher."""
         self._node, self._type, self._callback = node, message_type, callback
         self.topic: str = node.resolve_topic_name(topic)
         self.type_name = f"{message_type.__module__.split('.')[0]}/msg/{message_type.__name__}"
@@ -51,8 +51,8 @@ class MatchedSubscription:
         self._skipped: list[Any] = []
         self.match()
 
-    def skip_kept_by(self, earlier: "MatchedSubscription") -> None:
-        """What publishers have kept is no news if `earlier` had it. It still counts if they send it again."""
+    def ignore_latched_from(self, earlier: "MatchedSubscription") -> None:
+        """Ignores latched messages that `earlier` has already received. They count if they are published again."""
         self._kept, self._skipped = earlier._kept, list(earlier._kept)
 
     @property
@@ -60,7 +60,7 @@ class MatchedSubscription:
         return " and ".join(sorted({"reliable" if reliable else "best effort" for reliable, _ in self._subscriptions}))
 
     def match(self) -> None:
-        """Call this now and then, as publishers come and go."""
+        """Adapts the QoS to the current publishers. Call it regularly, as they come and go."""
         self.publishers = self._node.get_publishers_info_by_topic(self.topic)
         offers = [
             (qos.reliability == ReliabilityPolicy.RELIABLE, qos.durability == DurabilityPolicy.TRANSIENT_LOCAL)
@@ -87,15 +87,19 @@ class MatchedSubscription:
                 reliability=ReliabilityPolicy.RELIABLE if reliable else ReliabilityPolicy.BEST_EFFORT,
                 durability=DurabilityPolicy.TRANSIENT_LOCAL if kept else DurabilityPolicy.VOLATILE,
             )
-            # rclpy would warn of each publisher that does not fit this one, although another will hear it.
+            # rclpy would warn of each incompatible publisher, although another of our subscriptions receives it.
             quiet = SubscriptionEventCallbacks(use_default_callbacks=False)
             subscription = self._node.create_subscription(
                 self._type, self.topic, self._receive_kept if kept else self._receive, qos, event_callbacks=quiet
             )
             self._subscriptions[reliable, kept] = subscription
 
+    def close(self) -> None:
+        while self._subscriptions:
+            self._node.destroy_subscription(self._subscriptions.popitem()[1])
+
     def mismatch(self) -> str | None:
-        """Why a publisher that exists can't be heard."""
+        """Why a publisher on this topic can't be received, if there is such a publisher."""
         for publisher in self.publishers:
             if publisher.topic_type != self.type_name:
                 return f"{self.topic} is a {publisher.topic_type}, not a {self.type_name}. Correct the profile."

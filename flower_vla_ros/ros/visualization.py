@@ -1,10 +1,11 @@
-"""What the policy sees and plans, for people and for RViz or Foxglove. Nothing is built unless someone subscribes."""
+"""Publishes what the policy sees and plans, for RViz or Foxglove. A message is built only if someone subscribes."""
 
 from array import array
 
 from geometry_msgs.msg import Point, Pose, PoseArray, Quaternion
 from rclpy.duration import Duration
 from rclpy.node import Node
+from rclpy.publisher import Publisher
 from rclpy.time import Time
 from sensor_msgs.msg import Image
 from trajectory_msgs.msg import JointTrajectory, JointTrajectoryPoint
@@ -17,15 +18,22 @@ from flower_vla_ros.robots.channels import POSE
 from flower_vla_ros.ros.runtime import report_publisher
 
 
-class Displays:
-    def __init__(self, node: Node, policy: Policy, controller: Supervisor) -> None:
-        self._policy, self._controller = policy, controller
+class Visualization:
+    def __init__(self, node: Node, supervisor: Supervisor) -> None:
+        self._node, self._supervisor = node, supervisor
         self._chunk = report_publisher(node, JointTrajectory, "~/action_chunk", 10)
         self._path = report_publisher(node, PoseArray, "~/planned_path", 1)
-        self._views = {role: report_publisher(node, Image, f"~/model_input/{role}", 1) for role in policy.spec.cameras}
+        self._views: dict[str, Publisher] = {}
+
+    def select_cameras(self) -> None:
+        """Adds a publisher for each of the policy's cameras. Old ones stay, as the worker may still be using them."""
+        policy = self._supervisor.policy
+        for role in policy.spec.cameras if policy else ():
+            if role not in self._views:
+                self._views[role] = report_publisher(self._node, Image, f"~/model_input/{role}", 1)
 
     def show_chunk(self, chunk: ActionChunk, stamp_ns: int) -> None:
-        if self._chunk.get_subscription_count() and (mapping := self._controller.mapping):
+        if self._chunk.get_subscription_count() and (mapping := self._supervisor.mapping):
             message = JointTrajectory(joint_names=list(chunk.names))
             message.header.stamp = Time(nanoseconds=stamp_ns).to_msg()
             message.points = [
@@ -38,7 +46,7 @@ class Displays:
         if self._path.get_subscription_count():
             message = PoseArray()
             message.header.stamp = Time(nanoseconds=stamp_ns).to_msg()
-            message.header.frame_id, poses = planned_path(self._controller)
+            message.header.frame_id, poses = planned_path(self._supervisor)
             for pose in poses:
                 x, y, z, qx, qy, qz, qw = map(pose.values().get, POSE)
                 message.poses.append(
@@ -46,10 +54,11 @@ class Displays:
                 )
             self._path.publish(message)
 
-    def show_inputs(self, request: Request) -> None:
-        for role, publisher in self._views.items():
-            if publisher.get_subscription_count():
-                pixels = self._policy.model_view(request.snapshot.frames[role][-1](), role)
+    def show_inputs(self, policy: Policy, request: Request) -> None:
+        """Runs on the worker's thread, since it decodes and resizes frames."""
+        for role, frames in request.snapshot.frames.items():
+            if (publisher := self._views.get(role)) and publisher.get_subscription_count():
+                pixels = policy.model_view(frames[-1](), role)
                 height, width, _ = pixels.shape
                 # Assigning bytes would check every element.
                 data = array("B", pixels.tobytes())

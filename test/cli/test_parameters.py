@@ -7,10 +7,11 @@ from typer.testing import CliRunner
 
 from flower_vla_ros import loading
 from flower_vla_ros.cli import build_app, options
-from flower_vla_ros.common.environment import CONFIG, isolated_environment, transport_environment
+from flower_vla_ros.common.environment import CONFIG, isolated_environment
 from flower_vla_ros.control.parameter_files import ParameterFile
 from flower_vla_ros.control.parameters import Parameters, read_settings, resolve
 from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.ros.fastdds import transport_environment
 
 ROOT = Path(__file__).parents[2]
 

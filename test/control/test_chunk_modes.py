@@ -39,7 +39,7 @@ def test_overlapped_chunks_never_pause_and_skip_rows_that_have_passed(mode, dela
 def test_averaging_takes_the_mean_of_the_chunks_that_cover_a_step():
     loop = loop_with(once([0.1] * 8, [0.4] * 8), mode="average")
     loop.run(0.22)
-    np.testing.assert_allclose(loop.controller.scheduler.plan.actions[:, 0], [0.3] * 6 + [0.4] * 2)
+    np.testing.assert_allclose(loop.supervisor.scheduler.plan.actions[:, 0], [0.3] * 6 + [0.4] * 2)
 
 
 def test_rtc_passes_the_unplayed_rows_and_the_measured_delay():
@@ -54,13 +54,13 @@ def test_rtc_passes_the_unplayed_rows_and_the_measured_delay():
 def test_rtc_keeps_the_rows_that_were_played_while_it_predicted():
     loop = loop_with(once(RAMP, [0.5] * 8), {"continues_prefix": True}, mode="rtc", delay_s=0.14)
     loop.run(0.8)
-    np.testing.assert_allclose(loop.controller.scheduler.plan.actions[:, 0], [0.05, 0.06] + [0.5] * 6)
+    np.testing.assert_allclose(loop.supervisor.scheduler.plan.actions[:, 0], [0.05, 0.06] + [0.5] * 6)
 
 
 def test_a_prefix_is_resampled_when_the_frame_falls_between_steps():
     loop = loop_with(RAMP, {"continues_prefix": True}, mode="rtc")
     loop.run(0.1)
-    plan = loop.controller.scheduler.plan
+    plan = loop.supervisor.scheduler.plan
     rows, _ = plan.rest(plan.start_ns + 425_000_000)
     np.testing.assert_allclose(rows[:, 0], [0.0525, 0.0625, 0.0725, 0.08])
 
@@ -85,7 +85,7 @@ def test_a_late_chunk_is_dropped_and_counted():
     loop.run(0.3)
     loop.delay_s = 1.0
     np.testing.assert_allclose(column(loop.run(1.4), "j0"), 0.1)
-    assert (loop.controller.scheduler.late_chunks, loop.controller.authority) == (1, "policy")
+    assert (loop.supervisor.scheduler.late_chunks, loop.supervisor.authority) == (1, "policy")
 
 
 def test_a_policy_that_is_always_too_slow_stops_and_names_the_remedy():
@@ -104,7 +104,7 @@ def test_identical_observations_are_all_answered():
 def test_a_seed_repeats_the_noise_after_a_reset():
     loop = loop_with([0.0] * 8, {"noise_shape": (8, 8)}, seed=3)
     loop.run(0.5)
-    loop.controller.reset(loop.now)
+    loop.supervisor.reset(loop.now)
     loop.run(0.1)
     first, second, third = (request.noise for request in loop.requests)
     assert np.array_equal(first, third)

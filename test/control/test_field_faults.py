@@ -15,7 +15,7 @@ def drifting(**options):
 
 
 @pytest.mark.parametrize(
-    "end", [lambda loop: loop.silent.add("wrist"), lambda loop: loop.controller.stop("")], ids=["dead camera", "stop"]
+    "end", [lambda loop: loop.silent.add("wrist"), lambda loop: loop.supervisor.stop()], ids=["dead camera", "stop"]
 )
 def test_deltas_end_with_a_zero_twist_and_then_silence(end):
     loop = drifting()

@@ -33,8 +33,8 @@ class Trial:
         self.spec = spec_for(self.profile, space, continues_prefix=True)
         mode = ["auto", "sync", "async", "average", "rtc"][seed % 5]
         self.loop = Loop(self.profile, ScriptedPolicy(self.spec, self.answer), mode=mode, inference_timeout_s=1.5)
-        self.controller = self.loop.controller
-        self.controller.on_emergency_stop(False)
+        self.supervisor = self.loop.supervisor
+        self.supervisor.on_emergency_stop(False)
         self.previous, self.strides, self.policy_commands = dict(self.loop.robot.positions), {}, 0
         self.expects_rest = True
 
@@ -52,29 +52,29 @@ class Trial:
             self.loop.pending = (*self.loop.pending[:2], type(chunk)(-chunk.actions, chunk.names))
 
     def event(self):
-        loop, controller, random = self.loop, self.controller, self.random
+        loop, supervisor, random = self.loop, self.supervisor, self.random
         kind = random.choice(
             ["start"] * 6
             + ["stop", "reset", "instruction", "rewind", "estop", "release", "release", "release", "takeover"]
             + ["teleop", "silence", "restore", "restore", "delay", "delay"]
         )
-        before = controller.authority
+        before = supervisor.authority
         with suppress(FlowerError):
             if kind == "start":
                 loop.start()
             elif kind == "stop":
-                controller.stop("Stopped.")
+                supervisor.stop()
             elif kind == "reset":
-                controller.reset(loop.now)
+                supervisor.reset(loop.now)
             elif kind == "instruction":
-                controller.set_instruction(controller.instruction + "!")
+                supervisor.set_instruction(supervisor.instruction + "!")
             elif kind == "rewind":
                 loop.ros_ns -= 10**8
-                controller.sync_clock(loop.now)
+                supervisor.sync_clock(loop.now)
             elif kind in ("estop", "release"):
-                controller.on_emergency_stop(kind == "estop")
+                supervisor.on_emergency_stop(kind == "estop")
             elif kind == "takeover":
-                controller.take_over(loop.now)
+                supervisor.take_over(loop.now)
             elif kind == "teleop":
                 channels = self.profile.teleop.inputs[0].channels
                 loop.teleop(dict(zip(channels, random.normal(0, 2, len(channels)), strict=True)))
@@ -84,7 +84,7 @@ class Trial:
                 loop.silent.clear()
             else:
                 loop.delay_s = random.choice([0, 0, 0.05, 0.3, 0.9, 2])
-        if kind in ("stop", "reset", "instruction", "rewind") or controller.authority != before:
+        if kind in ("stop", "reset", "instruction", "rewind") or supervisor.authority != before:
             self.void_chunk_in_flight()
             self.strides = {}
 
@@ -93,19 +93,23 @@ class Trial:
         for _ in range(400):
             while self.random.random() < 0.12:
                 self.event()
-            plan = self.controller.scheduler.plan
-            loop.infer()
-            self.expects_rest &= self.controller.scheduler.plan in (plan, None)
+            self.step(loop.infer)
             while self.random.random() < 0.03:
                 self.event()
-            if command := loop.tick():
-                self.check(command)
+            self.step(loop.tick)
             loop.advance(self.profile.period_s)
             loop.sense()
         return loop.commands
 
+    def step(self, step):
+        plan = self.supervisor.scheduler.plan
+        command = step()
+        self.expects_rest &= self.supervisor.scheduler.plan in (plan, None)
+        if command:
+            self.check(command)
+
     def check(self, command):
-        profile, period_s, authority = self.profile, self.profile.period_s, self.controller.authority
+        profile, period_s, authority = self.profile, self.profile.period_s, self.supervisor.authority
         assert all(map(math.isfinite, command.values()))
         at_rest = authority == "stopped" or (authority == "policy" and self.expects_rest)
         self.policy_commands += authority == "policy" and not at_rest

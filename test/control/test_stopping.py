@@ -13,8 +13,8 @@ def driving(profile=None, **options):
     profile = profile or mobile()
     loop = Loop(profile, ScriptedPolicy(spec_for(profile, "bimanual_nav"), MOVING), **options)
     if profile.safety.dead_man:
-        loop.controller.on_emergency_stop(False)
-        loop.each_step = lambda: loop.controller.on_dead_man(True, loop.now)
+        loop.supervisor.on_emergency_stop(False)
+        loop.each_step = lambda: loop.supervisor.on_dead_man(True, loop.now)
         loop.each_step()
     loop.start().run(0.3)
     assert loop.commands[-1]["base.forward"] == pytest.approx(0.3)
@@ -44,8 +44,8 @@ def raises(error):
 
 def test_nothing_is_sent_before_the_first_start():
     loop = Loop(arm(), ScriptedPolicy(spec_for(arm(), "joint_single"), [0.1] * 8))
-    loop.controller.stop("Stopped.")
-    loop.controller.reset(loop.now)
+    loop.supervisor.stop()
+    loop.supervisor.reset(loop.now)
     assert (loop.run(1), loop.requests) == ([], [])
 
 
@@ -69,14 +69,14 @@ def test_repeated_stamps_are_a_frozen_input(stamps):
     loop = driving(mobile(stamps=stamps))
     loop.silent.add("primary")
     frozen_ns = loop.ros_ns
-    loop.each_step = lambda: loop.controller.inputs.cameras["primary"].add(lambda: PICTURE, frozen_ns, loop.ros_ns)
+    loop.each_step = lambda: loop.supervisor.sensors.cameras["primary"].add(lambda: PICTURE, frozen_ns, loop.ros_ns)
     loop.run(0.5)
     assert_held(loop, "primary/image_raw is frozen")
 
 
 def test_a_nan_position_counts_as_a_missing_joint():
     loop = driving()
-    loop.each_step = lambda: loop.controller.on_joints({"left/j0": np.nan}, loop.ros_ns, loop.now)
+    loop.each_step = lambda: loop.supervisor.on_joints({"left/j0": np.nan}, loop.ros_ns, loop.now)
     loop.silent.add("left/j0")
     loop.run(0.5)
     assert_held(loop, "has the position nan")
@@ -113,9 +113,9 @@ def test_a_hung_inference_stops_and_its_answer_is_never_played():
 
 def test_the_emergency_stop_is_latched_after_its_release():
     loop = driving(mobile(safety=BUTTONS))
-    loop.controller.on_emergency_stop(True)
+    loop.supervisor.on_emergency_stop(True)
     assert_held(loop, "emergency stop is pressed")
-    loop.controller.on_emergency_stop(False)
+    loop.supervisor.on_emergency_stop(False)
     assert loop.run(0.2) == []
 
 
@@ -127,15 +127,14 @@ def test_an_emergency_stop_that_was_never_heard_blocks_start():
 
 def test_a_released_dead_man_button_stops():
     loop = driving(mobile(safety=BUTTONS))
-    loop.controller.on_dead_man(False, loop.now)
+    loop.supervisor.on_dead_man(False, loop.now)
     assert_held(loop, "is not held")
 
 
 def test_a_silent_dead_man_button_stops_even_while_the_clock_is_paused():
     loop = driving(mobile(safety=BUTTONS))
     loop.steady_ns += 10**9
-    loop.controller.supervise(loop.now)
-    assert loop.controller.take_hold(new_only=True)["base.forward"] == 0
+    assert loop.infer()["base.forward"] == 0
     assert "gone silent" in loop.status
 
 
@@ -156,10 +155,10 @@ def test_a_hold_is_not_measured_again_and_a_gripper_keeps_its_grip():
     loop.advance(0.001)
     loop.sense()
     loop.tick()
-    loop.controller.stop("Stopped.")
+    loop.supervisor.stop()
     loop.robot.obey = lambda _: None
     loop.robot.positions |= {"left/j0": loop.robot.positions["left/j0"] - 0.05, "left/finger": 0.03}
-    assert_held(loop, "Stopped.")
+    assert_held(loop, "~/stop was called.")
     restarted = loop.start().run(0.1)
     assert restarted[0]["left/j0"] == pytest.approx(loop.robot.positions["left/j0"], abs=0.005)
     assert column(restarted, "left/finger").max() == 0
@@ -173,29 +172,29 @@ def test_the_plan_and_the_chunk_in_flight_are_discarded(event):
     assert loop.pending
     loop.policy.script = lambda observation: [*observation.state, 0, 0]
     if event == "stop":
-        loop.controller.stop("Stopped.")
+        loop.supervisor.stop()
         loop.start()
     elif event == "reset":
-        loop.controller.reset(loop.now)
+        loop.supervisor.reset(loop.now)
     elif event == "instruction":
-        loop.controller.set_instruction("stay")
+        loop.supervisor.set_instruction("stay")
     else:
         loop.ros_ns -= 5 * 10**9
     before = dict(loop.robot.positions)
     assert not column(loop.run(1), "base.forward").any()
     assert loop.robot.positions == pytest.approx(before, abs=1e-6)
-    assert loop.controller.authority == "policy"
+    assert loop.supervisor.authority == "policy"
 
 
 def test_the_same_instruction_again_changes_nothing():
     plain, repeated = driving(), driving()
-    repeated.each_step = lambda: repeated.controller.set_instruction("go")
+    repeated.each_step = lambda: repeated.supervisor.set_instruction("go")
     assert repeated.run(1) == plain.run(1)
 
 
 def test_inputs_that_do_not_return_after_a_reset_stop_it():
     loop = driving()
-    loop.controller.reset(loop.now)
+    loop.supervisor.reset(loop.now)
     loop.silent.add("primary")
     loop.run(0.6)
     assert loop.status.startswith("stopped: Camera primary")
@@ -208,7 +207,7 @@ def test_a_robot_that_teleports_is_not_pulled_back(simulated, authority):
     loop.advance(0.001)
     loop.sense()
     assert all(command.get("left/j0", -1.5) < -1.3 for command in loop.run(0.1))
-    assert loop.controller.authority == authority
+    assert loop.supervisor.authority == authority
 
 
 @pytest.mark.parametrize(
@@ -216,14 +215,14 @@ def test_a_robot_that_teleports_is_not_pulled_back(simulated, authority):
 )
 def test_stamps_from_another_clock_name_the_cause(offset_s, message):
     loop = Loop(arm(), ScriptedPolicy(spec_for(arm(), "joint_single"), [0] * 8))
-    loop.controller.inputs.clear()
+    loop.supervisor.sensors.clear()
     loop.sense(loop.ros_ns + int(offset_s * 1e9))
     assert message in loop.status
 
 
 def test_receive_time_can_be_the_timeline():
     loop = Loop(arm(stamps="receive"), ScriptedPolicy(spec_for(arm(), "joint_single"), [0] * 8))
-    loop.controller.inputs.clear()
+    loop.supervisor.sensors.clear()
     loop.sense(5)
     assert "Ready" in loop.status
 
@@ -238,7 +237,7 @@ def test_it_does_not_start_without_an_instruction_or_outside_the_limits():
         ).start()
     loop = Loop(arm(), policy)
     for blank in ("", " \n"):
-        loop.controller.set_instruction(blank)
+        loop.supervisor.set_instruction(blank)
         with pytest.raises(FlowerError, match="no instruction"):
             loop.start()
 
@@ -248,7 +247,7 @@ def test_it_does_not_start_without_limits_from_either_source():
     loop = Loop(profile, ScriptedPolicy(spec_for(profile, "joint_single"), [1] * 8))
     with pytest.raises(FlowerError, match="j0 has no min limit, in the profile or from robot_description"):
         loop.start()
-    loop.controller.describe(description(JOINTS))
+    loop.supervisor.set_urdf(description(JOINTS))
     positions = column(loop.start().run(2), "j0")
     assert (positions.max(), np.diff(positions).max()) == pytest.approx((0.5, 0.02))
 
@@ -258,24 +257,24 @@ def test_a_gripper_that_was_moved_during_a_stop_does_not_snap_back(opening, move
     profile = arm(teleop={"inputs": [{"type": "JointState", "topic": "leader", "joints": [*JOINTS, "finger"]}]})
     loop = Loop(profile, ScriptedPolicy(spec_for(profile, "joint_single"), [0] * 7 + [opening])).start()
     loop.run(1)
-    loop.controller.stop("Stopped.")
+    loop.supervisor.stop()
     loop.run(1)
     loop.robot.positions["finger"] = moved_to
     loop.run(0.1)
-    loop.controller.take_over(loop.now)
+    loop.supervisor.take_over(loop.now)
     assert column(loop.run(0.2), "finger") == pytest.approx(moved_to)
 
 
 def test_a_repeated_or_foreign_description_changes_nothing_and_one_with_other_limits_stops():
     loop = Loop(arm(), ScriptedPolicy(spec_for(arm(), "joint_single"), [1] * 8))
-    loop.controller.describe(description(JOINTS))
+    loop.supervisor.set_urdf(description(JOINTS))
     loop.start().run(0.1)
     for joints in (JOINTS, ["camera_pan"]):
-        loop.controller.describe(description(joints))
-    assert loop.controller.authority == "policy"
-    loop.controller.describe(description(JOINTS, upper=0.3))
-    assert loop.status.startswith("stopped: robot_description has brought other limits")
-    loop.controller.describe(description(["camera_pan"]))
+        loop.supervisor.set_urdf(description(joints))
+    assert loop.supervisor.authority == "policy"
+    loop.supervisor.set_urdf(description(JOINTS, upper=0.3))
+    assert loop.status.startswith("stopped: robot_description has changed the joint limits")
+    loop.supervisor.set_urdf(description(["camera_pan"]))
     assert loop.start().run(1)[-1]["j0"] == pytest.approx(0.3)
 
 
@@ -286,7 +285,7 @@ def test_a_description_that_moves_the_tip_stops():
     )
     profile = arm(effector_output=POSE_OUTPUT, end_effector=EFFECTOR | {"pose_topic": None, "tip_link": "tip"})
     loop = Loop(profile, ScriptedPolicy(spec_for(profile, "eef_delta"), [0] * 7))
-    loop.controller.describe(urdf.format(0.4))
+    loop.supervisor.set_urdf(urdf.format(0.4))
     loop.start().run(0.1)
-    loop.controller.describe(urdf.format(0.7))
+    loop.supervisor.set_urdf(urdf.format(0.7))
     assert column(loop.run(1), "pose.z") == pytest.approx([0.4] * 3)

@@ -4,6 +4,7 @@ from support.loop import Loop, column
 from support.robots import JOINTS, POSE_OUTPUT, IdealRobot, ScriptedPolicy, arm, spec_for
 
 from flower_vla_ros import FlowerError
+from flower_vla_ros.control.causes import Code, StopCause
 from flower_vla_ros.robots.channels import TWIST
 
 LEADER = {"type": "JointState", "topic": "leader", "joints": JOINTS}
@@ -29,7 +30,7 @@ def test_both_directions_blend_from_the_measured_pose_and_a_far_leader_is_approa
     loop = shared(LEADER, safety={"blend_s": 1.0}).start()
     loop.each_step = lambda: loop.teleop(dict.fromkeys(JOINTS, -1.5))
     loop.run(2)
-    loop.controller.take_over(loop.now)
+    loop.supervisor.take_over(loop.now)
     assert abs(np.diff(column(loop.run(2), "j0"))).max() < 0.3 * 2 / 50
     assert loop.run(3)[-1]["j0"] == pytest.approx(-1.5)
     assert loop.start().run(5)[-1]["j0"] == pytest.approx(0.5)
@@ -42,22 +43,24 @@ def test_an_open_leader_takes_over_a_grasp_only_once_it_has_closed():
     loop.each_step = lambda: loop.teleop(leader)
     leader["finger"] = 0.08
     loop.start().run(1)
-    loop.controller.take_over(loop.now)
+    loop.supervisor.take_over(loop.now)
     for wanted, commanded in ((0.08, 0.0), (0.04, 0.0), (0.0, 0.0), (0.08, 0.08)):
-        assert ("To take finger" in loop.status) == (commanded == 0)
+        assert ("The gripper finger keeps the policy's grasp" in loop.status) == (commanded == 0)
         leader["finger"] = wanted
         assert loop.run(0.5)[-1]["finger"] == pytest.approx(commanded)
 
 
-def test_a_successor_is_stopped_and_keeps_the_grasp():
-    earlier, loop = (shared(LEADER | {"joints": [*JOINTS, "finger"]}) for _ in range(2))
-    earlier.policy.script = [0.0] * 8
-    earlier.start().run(1)
+def test_after_a_reconnection_it_is_stopped_and_keeps_the_grasp():
+    loop = shared(LEADER | {"joints": [*JOINTS, "finger"]})
+    loop.policy.script = [0.0] * 8
+    loop.start().run(1)
+    loop.supervisor.disconnect(StopCause(Code.CONNECTION_LOST, "Reconnected."))
+    assert len(list(loop.supervisor.remaining_holds())) == 3
+    loop.supervisor.connect()
     loop.robot.positions["finger"] = 0.01
     loop.each_step = lambda: loop.teleop(dict.fromkeys(JOINTS, 0.0) | {"finger": 0.08})
-    loop.controller.succeed(earlier.controller, "Reconnected.")
     assert loop.run(0.1) == []
-    loop.controller.take_over(loop.now)
+    loop.supervisor.take_over(loop.now)
     assert set(column(loop.run(0.5), "finger")) == {0.0}
 
 
@@ -67,7 +70,7 @@ def test_a_twist_beyond_the_deadband_takes_over_and_the_joint_output_goes_quiet(
     assert "j0" in loop.run(0.2)[-1]
     loop.each_step = lambda: loop.teleop(push(0.1))
     assert loop.run(0.3)[-1] == pytest.approx(push(0.1))
-    assert loop.controller.authority == "teleop"
+    assert loop.supervisor.authority == "teleop"
 
 
 @pytest.mark.parametrize("output", [{}, {"effector_output": POSE_OUTPUT}], ids=["twist", "pose"])
@@ -87,24 +90,24 @@ def test_a_policys_fault_never_blocks_the_person():
     loop = shared(MOUSE).start()
     loop.silent.add("primary")
     loop.run(1)
-    assert loop.controller.authority == "stopped"
+    assert loop.supervisor.authority == "stopped"
     loop.each_step = lambda: loop.teleop(push(0.1))
     assert loop.run(1)[-1]["eef.x"] == pytest.approx(0.1)
     with pytest.raises(FlowerError, match="primary"):
         loop.start()
-    assert loop.controller.authority == "teleop"
+    assert loop.supervisor.authority == "teleop"
 
 
 def test_the_emergency_stop_blocks_the_person_and_a_held_stick_does_not_resume():
     loop = shared(MOUSE, safety={"emergency_stop": "estop"})
-    loop.controller.on_emergency_stop(False)
+    loop.supervisor.on_emergency_stop(False)
     loop.each_step = lambda: loop.teleop(push(0.1))
     assert loop.run(0.2) == []
     assert loop.start().run(0.5)[-1]["eef.x"] > 0
-    loop.controller.on_emergency_stop(True)
+    loop.supervisor.on_emergency_stop(True)
     with pytest.raises(FlowerError, match="emergency stop"):
-        loop.controller.take_over(loop.now)
-    loop.controller.on_emergency_stop(False)
+        loop.supervisor.take_over(loop.now)
+    loop.supervisor.on_emergency_stop(False)
     assert loop.run(1) == [push(0)] * 3
 
 
@@ -128,7 +131,7 @@ def test_a_non_finite_teleop_message_is_ignored():
     loop = shared(MOUSE).start()
     with pytest.raises(FlowerError, match="mouse holds NaN"):
         loop.teleop(push(np.inf))
-    assert loop.controller.authority == "policy"
+    assert loop.supervisor.authority == "policy"
 
 
 def test_a_takeover_makes_no_step_when_the_robot_lags_its_commands():
@@ -136,7 +139,7 @@ def test_a_takeover_makes_no_step_when_the_robot_lags_its_commands():
     loop.robot.obey = lambda command: loop.robot.positions.update(j0=command["j0"] * 0.7)
     loop.each_step = lambda: loop.teleop(dict.fromkeys(JOINTS, 1.0))
     loop.run(0.3)
-    loop.controller.take_over(loop.now)
+    loop.supervisor.take_over(loop.now)
     loop.run(0.3)
     assert np.diff(column(loop.commands, "j0")).min() >= 0
 
@@ -144,18 +147,18 @@ def test_a_takeover_makes_no_step_when_the_robot_lags_its_commands():
 def test_a_takeover_just_after_a_start_does_not_return_to_where_an_earlier_run_ended():
     loop = shared(LEADER).start()
     loop.run(1)
-    loop.controller.stop("Stopped.")
+    loop.supervisor.stop()
     loop.run(1)
     loop.robot.positions["j0"] = -1.5
     loop.run(1)
     loop.start().infer()
-    loop.controller.take_over(loop.now)
+    loop.supervisor.take_over(loop.now)
     assert column(loop.run(0.1), "j0") == pytest.approx(-1.5)
 
 
 def test_a_leader_that_starts_late_or_returns_elsewhere_is_approached_slowly():
     loop = shared(LEADER, safety={"blend_s": 1.0})
-    loop.controller.take_over(loop.now)
+    loop.supervisor.take_over(loop.now)
     for goal in (-1.5, 0.0):
         loop.each_step = lambda: None
         loop.run(2)

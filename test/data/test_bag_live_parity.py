@@ -43,7 +43,7 @@ def record_unevenly(path, profile):
 
 def play(path, graph, node):
     """As `ros2 bag play --clock` would on a machine that is never late."""
-    inputs = node.controller.inputs
+    inputs = node.supervisor.sensors
     timelines = {
         "primary": inputs.cameras["primary"],
         "wrist": inputs.cameras["wrist"],
@@ -63,7 +63,9 @@ def play(path, graph, node):
                 publishers[connection.topic].publish(message)
                 graph.wait_for(lambda line=timeline, stamp=stamp_ns(message): stamp in line.stamps)  # noqa: B008
                 if not inputs.problem(received_ns):
-                    graph.wait_for(lambda: node.controller.authority == "policy" and not node.controller._in_flight)
+                    graph.wait_for(
+                        lambda: node.supervisor.authority == "policy" and not node.supervisor.inference.request
+                    )
 
 
 def test_one_bag_gives_identical_model_inputs_in_training_and_live(tmp_path, graph, trained_on):

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.gazebo
 def test_the_experts_actions_solve_nine_of_ten_episodes_through_the_node(graph):
     profile = patient(load_profile(TASK.robot.profile))
     # A plan begins at its frames' moment, so the expert must see the robot as it was then.
-    expert = ExpertPolicy(TASK, lambda: view.state(policy_node.controller._in_flight[0].snapshot.stamp_ns))
+    expert = ExpertPolicy(TASK, lambda: view.state(policy_node.supervisor.inference.request.snapshot.stamp_ns))
     with (
         gazebo_sim(graph, "--episodes", 10, "--real-time-factor", 0.5, "--json") as (view, sim),
         running_node(graph, profile, expert, use_sim_time=True, autostart=True) as policy_node,

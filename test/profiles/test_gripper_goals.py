@@ -46,7 +46,7 @@ def gripping(graph, kind="GripperCommand", found=OPEN, **gripper):
         more_commands(graph, 3)
 
     with running_node(graph, profile, policy) as node:
-        ask.controller = node.controller
+        ask.supervisor = node.supervisor
         yield ask
 
 
@@ -107,7 +107,7 @@ def test_a_goal_that_was_waiting_is_not_sent_after_a_stop(graph, monkeypatch):
         graph.wait_for(lambda: server.goals)
         ask(1.0)
         # Its turn comes just as the hold is sent.
-        clock.monotonic = lambda: 60 * (ask.controller.authority == "stopped")
+        clock.monotonic = lambda: 60 * (ask.supervisor.authority == "stopped")
         graph.call("stop")
         graph.spin_for(0.3)
     assert server.positions == [0.0]

@@ -15,7 +15,6 @@ from flower_vla_ros.cli.options import load
 from flower_vla_ros.control.parameters import Parameters
 from flower_vla_ros.remote.openpi_spec import StockServer
 from flower_vla_ros.robots.profile import load_profile
-from flower_vla_ros.ros.lockstep.node import LockstepNode
 from flower_vla_ros.sim.ros.lockstep import LockstepSim
 from flower_vla_ros.sim.ros.node import SimSettings
 
@@ -32,32 +31,28 @@ def test_the_bundled_policy_is_held_when_its_server_is_killed_and_then_finishes_
 
     with server_process(*options) as (server, url):
         parameters = Parameters(checkpoint=url, robot="sim_arm", namespace=graph.namespace, lockstep=True, seed=0)
-        with closing(load(parameters)) as policy:
-            node = LockstepNode(parameters, load_profile("sim_arm"), lambda: policy)
-            graph.executor.add_node(sim)
-            graph.executor.add_node(node.node)
-            try:
-                home = world.joint_positions.copy()
-                graph.start()
-                graph.wait_for(lambda: abs(world.joint_positions - home)[:7].max() > 0.1)
-                server.kill()
-                graph.wait_for_status("link is down")
-                assert not graph.call("start").success
-                graph.wait_for(lambda: len(commands[-1].points) == 1)
-                hold = commands[-1]
-                assert hold.points[0].positions == pytest.approx(world.joint_positions[:7], abs=0.1)
+        with (
+            closing(load(parameters)) as policy,
+            running_node(graph, load_profile("sim_arm"), policy, instruction="", lockstep=True, seed=0) as node,
+            graph.hosting(sim),
+        ):
+            home = world.joint_positions.copy()
+            graph.start()
+            graph.wait_for(lambda: abs(world.joint_positions - home)[:7].max() > 0.1)
+            server.kill()
+            graph.wait_for_status("link is down")
+            assert not graph.call("start").success
+            graph.wait_for(lambda: len(commands[-1].points) == 1)
+            hold = commands[-1]
+            assert hold.points[0].positions == pytest.approx(world.joint_positions[:7], abs=0.1)
 
-                with server_process(*options, port=urlsplit(url).port):
-                    graph.wait_for_status("Ready")
-                    assert (commands[-1], node.controller.authority, scores) == (hold, "stopped", [])
-                    graph.start()
-                    limit_ns = world.time_ns + world.task.time_limit_s * 1e9
-                    graph.wait_for(lambda: scores or world.time_ns > limit_ns)
-                assert [score.success for score in scores] == [True]
-            finally:
-                graph.executor.remove_node(node.node)
-                node.close()
-                sim.destroy_node()
+            with server_process(*options, port=urlsplit(url).port):
+                graph.wait_for_status("Ready")
+                assert (commands[-1], node.supervisor.authority, scores) == (hold, "stopped", [])
+                graph.start()
+                limit_ns = world.time_ns + world.task.time_limit_s * 1e9
+                graph.wait_for(lambda: scores or world.time_ns > limit_ns)
+            assert [score.success for score in scores] == [True]
 
 
 @pytest.mark.parametrize("fault", ["late", "half-open"])

@@ -59,7 +59,7 @@ def test_published_values_are_the_policys(graph, tmp_path, release, space, frame
         # Counted in commands, since a late one makes no longer stride.
         settling = graph.listen(JointState, "flower_vla/commands")
         graph.wait_for(lambda: len(settling) > 40)
-        assert node.controller.authority == "policy"
+        assert node.supervisor.authority == "policy"
         release.set()
 
     assert chunks[0].joint_names == list(expected.names)
@@ -104,7 +104,7 @@ def test_frames_are_one_policy_period_apart(graph):
             robot.images = {role: np.full((4, 4, 3), index, np.uint8) for role in robot.images}
             robot.frozen_stamp = Time(nanoseconds=first_ns + index * 33_333_333).to_msg()
             robot.publish()
-            graph.wait_for(lambda i=index: node.controller.inputs.newest_stamp_ns() == first_ns + i * 33_333_333)
+            graph.wait_for(lambda i=index: node.supervisor.sensors.newest_stamp_ns() == first_ns + i * 33_333_333)
         graph.start()
         graph.wait_for(lambda: policy.observations)
     assert [frames[:, 0, 0, 0].tolist() for frames in policy.observations[0].images.values()] == [[3, 6], [3, 6]]

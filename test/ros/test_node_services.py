@@ -47,7 +47,7 @@ def test_it_starts_stopped_says_why_and_obeys_its_services(graph):
 def test_an_instruction_latched_before_the_node_existed_is_heard(graph):
     graph.node.create_publisher(String, "flower_vla/instruction", LATCHED).publish(String(data="early"))
     with running_node(graph, mobile(), driver(mobile()), instruction="") as node:
-        graph.wait_for(lambda: node.controller.instruction == "early")
+        graph.wait_for(lambda: node.supervisor.instruction == "early")
 
 
 def test_commands_go_on_while_inference_runs(graph, release):
@@ -167,7 +167,7 @@ def test_a_single_true_takes_over_from_the_policy_each_time_but_a_held_button_en
             before = heard.received
             button.publish(Bool(data=True))
             graph.wait_for(lambda before=before: heard.received > before)
-            assert node.controller.authority == authority
+            assert node.supervisor.authority == authority
 
 
 def test_releasing_the_emergency_stop_does_not_autostart(graph):

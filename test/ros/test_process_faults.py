@@ -109,12 +109,13 @@ def test_a_node_that_has_lost_its_port_holds_the_robot_reconnects_and_waits_for_
         assert listening_ports(node.pid) - lost
 
 
-def test_a_signal_ends_a_reconnection_that_waits_for_a_prediction(graph, tmp_path):
+def test_a_hung_prediction_delays_neither_a_reconnection_nor_the_exit(graph, tmp_path):
     with driving(graph, tmp_path, "instruction:=hang", "inference_timeout_s:=600") as (_, node):
         graph.wait_for_status("holding until the next chunk")
         lose_ports(node)
-        graph.wait_for_status("shut down")
+        graph.wait_for_status("has reconnected")
         node.terminate()
+        graph.wait_for_status("shut down")
         assert node.wait(30) == 0
 
 

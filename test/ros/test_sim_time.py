@@ -78,27 +78,27 @@ def moving(graph, policy=None, **options):
     with running_node(graph, PROFILE, policy or turning(), use_sim_time=True, mode="sync", autostart=True) as node:
         graph.wait_for(lambda: simulator.commands)
         simulator.wait_for_motion()
-        yield simulator, node.controller
+        yield simulator, node.supervisor
 
 
 @pytest.mark.parametrize(("factor", "seconds"), [(0.1, 0.2), (5, 3)])
 def test_rate_and_speed_are_those_of_simulation_time(graph, factor, seconds):
-    with moving(graph, factor=factor) as (simulator, controller):
+    with moving(graph, factor=factor) as (simulator, supervisor):
         since, began_s = len(simulator.commands), time.monotonic()
         simulator.run_for(seconds)
         assert time.monotonic() - began_s > 0.9 * seconds / factor
         times, positions = simulator.commanded(since)
         assert len(times) == pytest.approx(seconds * 1e9 / PERIOD_NS, abs=2)
         assert np.polyfit(times, positions, 1)[0] == pytest.approx(SPEED, rel=0.05)
-        assert controller.authority == "policy"
+        assert supervisor.authority == "policy"
 
 
 def test_a_pause_is_no_fault_and_the_motion_goes_on_without_a_step(graph):
-    with moving(graph) as (simulator, controller):
+    with moving(graph) as (simulator, supervisor):
         simulator.paused = True
         graph.spin_for(2 * PROFILE.safety.max_input_age_s)
         assert simulator.commanded()[0][-1] <= simulator.time_ns / 1e9
-        assert controller.authority == "policy"
+        assert supervisor.authority == "policy"
         simulator.paused = False
         simulator.wait_for_motion()
         times, positions = simulator.commanded()
@@ -114,14 +114,14 @@ def test_sensors_that_stop_under_a_running_clock_are_a_fault(graph):
 
 @pytest.mark.parametrize("to_s", [0, 50], ids=["to zero", "part of the way"])
 def test_after_a_rewind_it_goes_on_from_where_the_robot_now_is(graph, to_s):
-    with moving(graph) as (simulator, controller):
+    with moving(graph) as (simulator, supervisor):
         # Gazebo's reset leaves a paused world at time zero.
         simulator.time_ns, simulator.paused = to_s * 10**9, True
         simulator.teleport(ELSEWHERE)
         graph.spin_for(0.5)
         simulator.paused = False
-        graph.wait_for(lambda: controller.faulted or simulator.positions["j0"] > ELSEWHERE + 0.02)
-        assert controller.authority == "policy", controller.stop_reason
+        graph.wait_for(lambda: supervisor.fault or simulator.positions["j0"] > ELSEWHERE + 0.02)
+        assert supervisor.authority == "policy", supervisor.cause
         times, positions = simulator.commanded()
         assert positions[times < 100] == pytest.approx(ELSEWHERE, abs=0.1)
 
@@ -135,9 +135,9 @@ def test_a_chunk_from_before_a_rewind_is_never_played(graph, release):
         release.wait()
         return plain(observation)
 
-    with moving(graph, policy) as (simulator, controller):
+    with moving(graph, policy) as (simulator, supervisor):
         policy.script = slow
-        controller.set_instruction("go on")
+        supervisor.set_instruction("go on")
         graph.wait_for(thinking.is_set)
         simulator.time_ns = 10**9
         simulator.teleport(ELSEWHERE)
@@ -151,12 +151,12 @@ def test_a_chunk_from_before_a_rewind_is_never_played(graph, release):
 
 @pytest.mark.parametrize(("distance", "told"), [(ELSEWHERE, False), (-0.08, True)], ids=["by its jump", "by ~/reset"])
 def test_a_reset_without_a_clock_jump_is_noticed_and_the_robot_is_not_pulled_back(graph, distance, told):
-    with moving(graph) as (simulator, controller):
+    with moving(graph) as (simulator, supervisor):
         simulator.paused = told
         place, reset_s = simulator.positions["j0"] + distance, simulator.time_ns / 1e9
         simulator.teleport(place)
         if told:
-            graph.wait_for(lambda: controller.inputs.newest_stamp_ns() == simulator.time_ns)
+            graph.wait_for(lambda: supervisor.sensors.newest_stamp_ns() == simulator.time_ns)
             simulator.positions["j0"] = place
             assert graph.call("reset").success
             simulator.paused = False
@@ -165,7 +165,7 @@ def test_a_reset_without_a_clock_jump_is_noticed_and_the_robot_is_not_pulled_bac
         times, positions = simulator.commanded()
         later = times > reset_s + 0.05
         assert (positions[later] - place <= SPEED * (times[later] - reset_s + 0.02)).all()
-        assert controller.authority == "policy"
+        assert supervisor.authority == "policy"
 
 
 @pytest.mark.parametrize(("use_sim_time", "fix"), [(True, "use_sim_time:=false"), (False, "use_sim_time:=true")])

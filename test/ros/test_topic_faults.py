@@ -89,7 +89,7 @@ def test_only_chosen_frames_are_decoded_and_displays_are_built_only_for_a_subscr
         graph.start()
         graph.wait_for(lambda: len(policy.observations) >= 3)
         graph.call("stop")
-        graph.wait_for(lambda: not node.controller._in_flight)
+        graph.wait_for(lambda: not node.supervisor.inference.request)
         assert (len(decoded), built) == (2 * len(policy.observations), [])
         graph.listen(Image, "flower_vla/model_input/wrist")
         graph.listen(PoseArray, "flower_vla/planned_path")
@@ -114,6 +114,6 @@ def test_a_missing_package_is_named_with_the_interpreter_that_lacks_it():
 
 def test_a_teleop_field_that_its_message_lacks_is_refused_before_any_message(graph):
     stream = {"type": "std_msgs/msg/Float64", "topic": "trigger", "fields": {"value": "finger"}}
-    controller = Supervisor(arm(teleop={"inputs": [stream]}), None)
+    supervisor = Supervisor(arm(teleop={"inputs": [stream]}))
     with pytest.raises(FlowerError, match=r"Cannot read trigger.*'value'.*'data'"):
-        inputs.InputTopics(graph.node, controller)
+        inputs.InputTopics(graph.node, supervisor)

@@ -13,19 +13,18 @@ from std_msgs.msg import String
 from support.checkpoints import write_tiny_checkpoint
 from support.processes import module
 from support.robots import ScriptedPolicy, arm, spec_for
-from support.ros import StandInRobot, ros_graph
+from support.ros import StandInRobot, ros_graph, running_node
 from typer.testing import CliRunner
 
 from flower_vla_ros import load_policy
 from flower_vla_ros.cli import build_app
-from flower_vla_ros.control.parameters import Parameters, resolve
+from flower_vla_ros.control.parameters import resolve
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.evaluation.environment import MujocoEnvironment
 from flower_vla_ros.evaluation.rollout import DirectRunner, EvalSettings
 from flower_vla_ros.evaluation.rollout_ros import RosRunner
 from flower_vla_ros.robots.command_topics import stamp_ns
 from flower_vla_ros.robots.profile import load_profile
-from flower_vla_ros.ros.lockstep.node import LockstepNode
 from flower_vla_ros.sim.ros.lockstep import LockstepSim
 from flower_vla_ros.sim.ros.node import SimSettings
 from flower_vla_ros.sim.tasks import TASKS
@@ -62,12 +61,8 @@ def joined(graph, node, close):
         close()
 
 
-@contextmanager
 def lockstep_node(graph, profile, policy, **given):
-    parameters = Parameters(**{"lockstep": True, "autostart": True, "namespace": graph.namespace} | given)
-    node = LockstepNode(parameters, profile, lambda: policy)
-    with joined(graph, node.node, node.close):
-        yield node
+    return running_node(graph, profile, policy, **{"lockstep": True, "autostart": True, "instruction": ""} | given)
 
 
 @contextmanager
@@ -156,8 +151,8 @@ def test_a_slow_prediction_trips_nothing_and_a_reset_repeats_the_trajectory(grap
             sim.reset()
             # The next reset comes in the middle of a prediction.
             graph.wait_for(lambda: len(paths[-1]) > 30 and node.predicting)
-        assert node.controller.authority == "policy"
-        assert node.controller.instruction == sim.world.layout.instruction
+        assert node.supervisor.authority == "policy"
+        assert node.supervisor.instruction == sim.world.layout.instruction
     assert np.abs(paths[0][30] - paths[0][0]).max() > 0.01
     assert np.array_equal(paths[1][:31], paths[0][:31])
     assert np.array_equal(paths[2][:31], paths[0][:31])
@@ -180,11 +175,11 @@ def test_the_simulation_waits_while_the_node_is_stopped(graph):
         graph.wait_for(lambda: node.node.get_clock().now().nanoseconds > hold_ns)
         stopped_ns = world.time_ns
         graph.call("reset")
-        graph.wait_for(lambda: not node.controller.inputs.problem(hold_ns))
+        graph.wait_for(lambda: not node.supervisor.sensors.problem(hold_ns))
         assert world.time_ns == stopped_ns
         graph.start()
         run_for(graph, world, 0.1)
-        assert node.controller.instruction == "mine"
+        assert node.supervisor.instruction == "mine"
 
 
 def test_another_simulator_can_join_by_the_documented_messages_alone(graph):
@@ -193,7 +188,7 @@ def test_another_simulator_can_join_by_the_documented_messages_alone(graph):
     robot.timer.cancel()
     policy = ScriptedPolicy(spec_for(profile, "joint_single"), [0.3] * 7 + [1])
     with lockstep_node(graph, profile, policy):
-        graph.wait_for_status(f"Nothing comes on {graph.namespace}/lockstep/step")
+        graph.wait_for_status(f"Nothing arrives on {graph.namespace}/lockstep/step")
         clock, steps = graph.publisher(Clock, "/clock"), graph.publisher(String, "lockstep/step")
         replies, time_ns = graph.listen(String, "lockstep/done"), 7 * 10**9
 

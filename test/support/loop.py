@@ -1,19 +1,25 @@
-"""A controller, a policy and an ideal robot on a fake clock."""
+"""A supervisor, a policy and an ideal robot on a fake clock."""
 
 import numpy as np
 from support.robots import IdealRobot
 
+from flower_vla_ros.control.clock import Now
+from flower_vla_ros.control.inference import Answer, Predictor
 from flower_vla_ros.control.parameters import Schedule
-from flower_vla_ros.control.supervisor import Now, Supervisor
+from flower_vla_ros.control.status import describe_status
+from flower_vla_ros.control.supervisor import Supervisor
 
 PICTURE = np.zeros((2, 2, 3), np.uint8)
 
 
-class Loop:
-    def __init__(self, profile, policy, *, delay_s=0.0, simulated=False, robot=None, **schedule):
+class Loop(Predictor):
+    """It is also the supervisor's predictor, whose answers take `delay_s` of the fake monotonic time."""
+
+    def __init__(self, profile, policy, *, delay_s=0.0, simulated=False, autostart=False, robot=None, **schedule):
         self.profile, self.policy, self.delay_s = profile, policy, delay_s
-        self.controller = Supervisor(profile, policy and policy.spec, Schedule(**schedule), simulated=simulated)
-        self.controller.set_instruction("go")
+        self.supervisor = Supervisor(profile, Schedule(**schedule), self, simulated=simulated, autostart=autostart)
+        self.supervisor.set_policy(policy)
+        self.supervisor.set_instruction("go")
         self.robot = robot or IdealRobot(profile)
         self.ros_ns = self.steady_ns = 10**10
         self.silent = set()
@@ -28,11 +34,11 @@ class Loop:
 
     @property
     def status(self):
-        return self.controller.status(self.now)
+        return describe_status(self.supervisor, self.now)
 
     def sense(self, stamp_ns=None):
-        stamp_ns, inputs = stamp_ns or self.ros_ns, self.controller.inputs
-        self.controller.on_joints(
+        stamp_ns, inputs = stamp_ns or self.ros_ns, self.supervisor.sensors
+        self.supervisor.on_joints(
             {n: v for n, v in self.robot.positions.items() if n not in self.silent}, stamp_ns, self.now
         )
         if self.profile.end_effector and self.profile.end_effector.pose_topic and "pose" not in self.silent:
@@ -41,25 +47,34 @@ class Loop:
             if role not in self.silent:
                 timeline.add(lambda: PICTURE, stamp_ns, self.ros_ns)
 
-    def infer(self):
-        if request := self.controller.request(self.now):
-            self.requests.append(request)
-            try:
-                result = request.run(self.policy)
-            except Exception as error:
-                result = error
-            self.pending = (self.steady_ns + self.delay_s * 1e9, request, result)
-        if self.pending and self.steady_ns >= self.pending[0]:
-            (_, request, result), self.pending = self.pending, None
-            self.controller.deliver(request, result, self.now)
+    def submit(self, policy, request):
+        self.requests.append(request)
+        try:
+            result = request.run(policy)
+        except Exception as error:
+            result = error
+        self.pending = (self.steady_ns + self.delay_s * 1e9, request, result)
+
+    def collect(self):
+        if not self.pending or self.steady_ns < self.pending[0]:
+            return None
+        (_, request, result), self.pending = self.pending, None
+        return Answer(request, result)
 
     def advance(self, seconds):
         self.robot.advance(seconds)
         self.ros_ns += round(seconds * 1e9)
         self.steady_ns += round(seconds * 1e9)
 
+    def infer(self):
+        """A step between two ticks, as after a message. Only a hold can come of it."""
+        return self._obey(self.supervisor.step(self.now).command)
+
     def tick(self):
-        if command := self.controller.tick(self.now):
+        return self._obey(self.supervisor.step(self.now, tick=True).command)
+
+    def _obey(self, command):
+        if command:
             self.robot.obey(command)
             self.commands.append(command)
         return command
@@ -69,18 +84,17 @@ class Loop:
         before = len(self.commands)
         for _ in range(round(seconds * self.profile.command_rate_hz)):
             self.each_step()
-            self.infer()
             self.tick()
             self.advance(self.profile.period_s)
             self.sense()
         return self.commands[before:]
 
     def start(self):
-        self.controller.start(self.now)
+        self.supervisor.start(self.now)
         return self
 
     def teleop(self, values, stream=0):
-        self.controller.on_teleop(self.profile.teleop.inputs[stream], values, self.now)
+        self.supervisor.on_teleop(self.profile.teleop.inputs[stream], values, self.now)
 
 
 def column(commands, name):

@@ -6,7 +6,7 @@ import os
 import time
 from array import array
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import cv2
 import numpy as np
@@ -19,9 +19,11 @@ from std_msgs.msg import String
 from std_srvs.srv import Trigger
 from support.robots import IdealRobot
 
+from flower_vla_ros.control.core import Core
 from flower_vla_ros.control.parameters import Parameters
 from flower_vla_ros.robots.channels import POSE
 from flower_vla_ros.robots.command_topics import GOAL_TYPES
+from flower_vla_ros.ros.lockstep.node import LockstepNode
 from flower_vla_ros.ros.node import PolicyNode
 from flower_vla_ros.ros.runtime import LATCHED, ros_context
 from flower_vla_ros.ros.subscriptions import interface
@@ -179,13 +181,25 @@ def ros_graph(namespace=None):
 
 
 @contextmanager
+def hosted_node(graph, core):
+    """The ROS node of `core`, spun by the graph."""
+    with closing((LockstepNode if core.parameters.lockstep else PolicyNode)(core)) as policy_node:
+        graph.executor.add_node(policy_node.node)
+        try:
+            yield policy_node
+        finally:
+            graph.executor.remove_node(policy_node.node)
+
+
+def new_core(graph, profile, **parameters):
+    """In the graph's namespace, and with an instruction unless one is given."""
+    return closing(Core(Parameters(**{"instruction": "go", "namespace": graph.namespace} | parameters), profile))
+
+
+@contextmanager
 def running_node(graph, profile, policy, **parameters):
-    """The policy node in the graph's namespace, with an instruction unless one is given."""
-    parameters = Parameters(**{"instruction": "go", "namespace": graph.namespace} | parameters)
-    policy_node = PolicyNode(parameters, profile, lambda: policy)
-    graph.executor.add_node(policy_node.node)
-    try:
-        yield policy_node
-    finally:
-        graph.executor.remove_node(policy_node.node)
-        policy_node.close()
+    """The policy node, with its policy already set."""
+    with new_core(graph, profile, **parameters) as core:
+        core.supervisor.set_policy(policy)
+        with hosted_node(graph, core) as policy_node:
+            yield policy_node

@@ -1,10 +1,9 @@
 """The policy node for a simulator that waits for each command.
 
-Messages on different topics arrive in any order. So nothing reaches the controller until all of a step has arrived,
-and then it is handled in one fixed order, which is that of a direct evaluation.
+Messages on different topics arrive in any order. So no sensor message reaches the supervisor until all of a simulator
+step's have arrived. They are then handled in the same order as in a direct evaluation, which gives the same result.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,22 +11,22 @@ from rclpy.clock import JumpThreshold
 from rclpy.duration import Duration
 from std_msgs.msg import String
 
-from flower_vla_ros.control.parameters import Parameters
+from flower_vla_ros.control.causes import SHUT_DOWN, Code, StopCause
+from flower_vla_ros.control.core import Core
+from flower_vla_ros.control.supervisor import Step
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.policy import Policy
 from flower_vla_ros.robots.command_topics import stamp_ns
-from flower_vla_ros.robots.profile import Profile
-from flower_vla_ros.ros.inputs import InputTopics, now
+from flower_vla_ros.ros.inputs import InputTopics
 from flower_vla_ros.ros.lockstep.messages import DONE_TOPIC, STEP_TOPIC, LockstepReply, LockstepRequest, decode, encode
 from flower_vla_ros.ros.node import PolicyNode
+from flower_vla_ros.ros.runtime import now
 from flower_vla_ros.ros.subscriptions import MatchedSubscription
-from flower_vla_ros.ros.worker import Answer
 
 _ANY_CHANGE = JumpThreshold(min_forward=Duration(nanoseconds=1), min_backward=Duration(nanoseconds=-1))
 
 
 class _HeldInputs(InputTopics):
-    """Keeps the last message of each sensor until `read_sensors`."""
+    """Keeps back the last message of each sensor until `read_sensors` is called."""
 
     def __init__(self, *arguments: Any) -> None:
         self._handlers: dict[MatchedSubscription, Callable[[Any], None]] = {}
@@ -52,122 +51,119 @@ class LockstepNode(PolicyNode):
     _input_topics = _HeldInputs
     _inputs: _HeldInputs
 
-    def __init__(self, parameters: Parameters, profile: Profile, load: Callable[[], Policy | None]) -> None:
+    def __init__(self, core: Core) -> None:
         self._announced: LockstepRequest | None = None
-        self._read: LockstepRequest | None = None
-        self._done: LockstepReply | None = None
-        self._asked = self.predicting = self._running = False
-        self._answer: Answer | None = None
+        """The simulator's latest request."""
+        self._current: LockstepRequest | None = None
+        """The latest request whose sensor messages have been given to the supervisor."""
+        self._reply: LockstepReply | None = None
+        """The reply to the current request, once there is one."""
         self._stalled_at: LockstepRequest | None = None
+        self._owes_reply = False
+        """True from a start until the reply that follows the next stop."""
         self.error: BaseException | None = None
         """What the last prediction raised."""
-        self._delay_ns, self._own_instruction = round(parameters.delay_ms * 1e6), bool(parameters.instruction)
-        # Nothing moves during a prediction, so none is too slow.
-        patient = parameters.model_copy(update={"use_sim_time": True, "inference_timeout_s": math.inf})
-        super().__init__(patient, profile, load)
-        self._inputs.add(String, STEP_TOPIC, self._on_step, reliability="reliable")
+        super().__init__(core)
+        self._inputs.add(String, STEP_TOPIC, self._on_request, reliability="reliable")
         self._replies = self.node.create_publisher(String, DONE_TOPIC, 1)
-        wake = self.node.create_guard_condition(self._react)
         self._clock_watch = self.node.get_clock().create_jump_callback(
-            _ANY_CHANGE, post_callback=lambda _: wake.trigger()
+            _ANY_CHANGE, post_callback=lambda _: self._wake.trigger()
         )
 
-    def close(self) -> None:
-        self._clock_watch.unregister()
-        super().close()
+    @property
+    def predicting(self) -> bool:
+        return self.supervisor.inference.pauses_simulation
 
-    def _on_step(self, text: Any) -> None:
+    def close(self, cause: StopCause = SHUT_DOWN) -> None:
+        if not self._closed:
+            self._clock_watch.unregister()
+        super().close(cause)
+
+    def _on_request(self, text: Any) -> None:
         self._announced = decode(LockstepRequest, text)
-        if self._announced != self._read:
+        if self._announced != self._current:
             return
-        # The simulator repeats a step until it has the answer.
-        self._reply()
-        if not (self._done or self._missing()) and self.controller.inputs.problem(self._announced.time_ns):
-            # ~/reset has emptied the buffers, and no new step would come to fill them.
-            self.controller.inputs.clear()
+        # The simulator repeats a request until it has the reply.
+        self._send_reply()
+        if not (self._reply or self._missing()) and self.supervisor.sensors.problem(self._announced.time_ns):
+            # ~/reset has emptied the buffers, and the simulator will not advance until it has a reply.
+            self.supervisor.sensors.clear()
             self._inputs.read_sensors()
 
-    def _on_answer(self, answer: Answer) -> None:
-        self._answer, self.predicting = answer, False
-        self.error = answer.result if isinstance(answer.result, BaseException) else None
-        self._react()
+    def _on_tick(self) -> None:
+        """The simulator's requests take the place of the command timer."""
 
-    def _tick(self) -> None:
-        """Steps take the place of the command timer."""
-
-    def _react(self) -> None:
-        if self._announced not in (None, self._read) and not self.predicting and not self._missing():
-            self._read_step()
-        if self._read and not self._done and not self.predicting:
-            self._work_on(self._read)
-        self._announce_handover()
+    def _on_event(self) -> None:
+        if self.supervisor.is_loading:
+            self._step_and_show(tick=False)
+        elif not self.predicting:
+            if self._announced and self._announced != self._current and not self._missing():
+                self._begin(self._announced)
+            if self._current and not self._reply:
+                self._answer(self._current)
+        self._status.publish_handover()
 
     def _missing(self) -> str | None:
-        if not (step := self._announced):
+        """Which of the messages for the simulator's latest request have not arrived."""
+        if not (request := self._announced):
             topic = self.node.resolve_topic_name(STEP_TOPIC)
-            return f"Nothing comes on {topic}. Start the simulator in lockstep, or drop lockstep:=true."
+            return f"Nothing arrives on {topic}. Start the simulator in lockstep, or remove lockstep:=true."
         stamps = {"/clock": now(self.node).ros_ns} | {one.topic: stamp_ns(one.last) for one in self._inputs.sensors}
-        if late := [topic for topic, stamp in stamps.items() if stamp != step.time_ns]:
-            return f"The step at {step.time_ns / 1e9:.3f} s lacks {', '.join(late)}. Publish each with the step's time."
+        if late := [topic for topic, stamp in stamps.items() if stamp != request.time_ns]:
+            time_s = request.time_ns / 1e9
+            return f"The step at {time_s:.3f} s lacks {', '.join(late)}. Publish each, stamped with the step's time."
         return None
 
-    def _read_step(self) -> None:
-        step, last, controller = self._announced, self._read, self.controller
-        assert step
-        self._read, self._done, self._asked = step, None, False
-        if last and (step.episode != last.episode or step.time_ns < last.time_ns):
-            controller.reset(now(self.node))
-            # The scene's reset has already ended all motion.
-            while controller.take_hold():
-                pass
-            self._deliver()
-        if step.instruction != (last.instruction if last else "") and not self._own_instruction:
-            controller.set_instruction(step.instruction)
+    def _begin(self, request: LockstepRequest) -> None:
+        last, supervisor = self._current, self.supervisor
+        self._current, self._reply = request, None
+        if last and (request.episode != last.episode or request.time_ns < last.time_ns):
+            supervisor.reset(now(self.node))
+            # The scene's reset has already ended all motion, so the holds are not sent.
+            list(supervisor.remaining_holds())
+            # A chunk from the last episode is dropped now, so that it can't delay this one's first prediction.
+            self._step_and_show(tick=False)
+        if request.instruction != (last.instruction if last else "") and not self._core.parameters.instruction:
+            supervisor.set_instruction(request.instruction)
         self._inputs.read_sensors()
         if not last:
             self._watch_graph()
-        self._try_autostart()
 
-    def _work_on(self, step: LockstepRequest) -> None:
-        """A stop is answered with its hold. From then until a start, the simulation waits."""
-        controller = self.controller
-        waiting = controller.authority == "stopped" and not self._running
-        if waiting:
-            self._deliver()
-        if waiting or not self._asked:
-            self._asked = not waiting
-            if (request := controller.request(now(self.node))) and self.worker:
-                self.predicting = True
-                self.worker.submit(request)
-        if waiting or self.predicting:
+    def _answer(self, request: LockstepRequest) -> None:
+        """A stop is answered with its hold. After that there is no reply, so the simulator waits for a start."""
+        step = self._step_and_show(tick=True)
+        if step.paused or not self._owes_reply:
             return
-        if self._answer and self._answer.request.snapshot.stamp_ns + self._delay_ns <= step.time_ns:
-            self._deliver()
-        command = controller.tick(now(self.node)) or {}
-        self._running = controller.authority != "stopped"
-        self._done = LockstepReply(
-            time_ns=step.time_ns, period_ns=round(controller.profile.period_s * 1e9), command=command
-        )
-        self._diagnostics.count_tick(step.time_ns if command else None)
-        self._reply()
+        self._owes_reply = self.supervisor.authority != "stopped"
+        period_ns = round(self.supervisor.profile.period_s * 1e9)
+        self._reply = LockstepReply(time_ns=request.time_ns, period_ns=period_ns, command=step.command or {})
+        self._diagnostics.count_tick(request.time_ns if step.command else None)
+        self._send_reply()
 
-    def _deliver(self) -> None:
-        answer, self._answer = self._answer, None
-        if answer:
-            self._take(answer)
+    def _step_and_show(self, *, tick: bool) -> Step:
+        moment = now(self.node)
+        step = self._step(moment, tick=tick)
+        self._owes_reply |= step.started_from is not None
+        if step.answer:
+            self.error = step.answer.result if isinstance(step.answer.result, BaseException) else None
+        self._show(step, moment)
+        return step
 
-    def _reply(self) -> None:
-        if done := self._done:
-            if done.command:
-                self._send(done.command)
-            self._replies.publish(encode(done.model_copy(update={"command": {}}) if self._dry_run else done))
+    def _send_reply(self) -> None:
+        if reply := self._reply:
+            if reply.command:
+                self._send(reply.command)
+            dry_run = self._core.parameters.dry_run
+            self._replies.publish(encode(reply.model_copy(update={"command": {}}) if dry_run else reply))
 
     def _watch_graph(self) -> None:
-        self.controller.block("lockstep", None if self._read else self._missing())
+        # This comes first, because the status shows the first problem, and a missing simulator explains the others.
+        self.supervisor.interlocks.block(Code.LOCKSTEP, None if self._current else self._missing())
         super()._watch_graph()
 
     def _report(self) -> None:
-        if self._read and self._announced == self._stalled_at != self._read and (missing := self._missing()):
+        stalled = self._current and self._announced == self._stalled_at != self._current
+        if stalled and (missing := self._missing()):
             self.node.get_logger().warning(missing, throttle_duration_sec=5)
         self._stalled_at = self._announced
         super()._report()

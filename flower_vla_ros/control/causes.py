@@ -1,0 +1,65 @@
+"""Why the robot was stopped, or may not start. Programs compare the code, and people read the message."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+
+class Code(Enum):
+    # These are not faults.
+    NOT_STARTED = "not_started"
+    LOADING = "loading"
+    STOP = "stop"
+    EMERGENCY_STOP = "emergency_stop"
+    SHUTDOWN = "shutdown"
+    CONNECTION_LOST = "connection_lost"
+
+    # Sensors and clocks.
+    INPUT_MISSING = "input_missing"
+    INPUT_STALE = "input_stale"
+    INPUT_FROZEN = "input_frozen"
+    INPUT_INVALID = "input_invalid"
+    CLOCK_MISMATCH = "clock_mismatch"
+    CLOCK_SILENT = "clock_silent"
+    JOINT_JUMP = "joint_jump"
+    LOCKSTEP = "lockstep"
+
+    # The robot and its operator.
+    DESCRIPTION_UNUSABLE = "description_unusable"
+    DESCRIPTION_CHANGED = "description_changed"
+    OUT_OF_LIMITS = "out_of_limits"
+    OUTPUT_NOT_READY = "output_not_ready"
+    DEAD_MAN = "dead_man"
+
+    # The policy.
+    LOAD_FAILED = "load_failed"
+    NO_INSTRUCTION = "no_instruction"
+    INFERENCE_FAILED = "inference_failed"
+    INFERENCE_HUNG = "inference_hung"
+    INFERENCE_TOO_SLOW = "inference_too_slow"
+    WORKER_DIED = "worker_died"
+
+
+_NOT_FAULTS = (Code.NOT_STARTED, Code.LOADING, Code.STOP, Code.EMERGENCY_STOP, Code.SHUTDOWN, Code.CONNECTION_LOST)
+
+
+@dataclass(frozen=True)
+class StopCause:
+    code: Code
+    message: str
+    """What was found, and how to fix it."""
+    subject: str = ""
+    """The input that it concerns, if the code can apply to several."""
+
+    @property
+    def is_fault(self) -> bool:
+        """After a fault, a push on the teleop device takes over. After any other stop it does not."""
+        return self.code not in _NOT_FAULTS
+
+    def continues(self, earlier: "StopCause") -> bool:
+        """Whether this is still the same problem as `earlier`, although a figure in its message may have changed."""
+        return self == earlier or (earlier.is_fault and (self.code, self.subject) == (earlier.code, earlier.subject))
+
+
+NOT_STARTED = StopCause(Code.NOT_STARTED, "Not started.")
+STOP_REQUESTED = StopCause(Code.STOP, "~/stop was called.")
+SHUT_DOWN = StopCause(Code.SHUTDOWN, "The node has shut down.")
