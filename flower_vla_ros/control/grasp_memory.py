@@ -1,4 +1,4 @@
-"""The gripper commands that outlast a stop."""
+"""Remembers the last gripper commands across stops and takeovers, so that a grasped object is not dropped."""
 
 from collections.abc import Mapping
 
@@ -10,15 +10,15 @@ _MATCHED_SHARE = 0.1
 
 
 class GraspMemory:
-    """A gripper that holds an object lags its command for ever, so starting from its measurement would drop that."""
+    """A gripper that holds an object never reaches its command. Restarting from its measured position would let go."""
 
     def __init__(self, profile: Profile) -> None:
         self._profile = profile
         self.commands: Values = {}
         self._lags: dict[str, float] = {}
-        """The least since each command, as a share of the stroke."""
+        """For each gripper, the smallest distance from its last command so far, as a share of its stroke."""
         self.kept: set[str] = set()
-        """The grippers that are still as a policy left them."""
+        """The grippers that still have a policy's command, which a person has not yet taken over."""
 
     def remember(self, command: Values, measured: Values, *, by_policy: bool) -> None:
         for name, gripper in self._profile.grippers.items():
@@ -29,7 +29,7 @@ class GraspMemory:
                     self.kept.add(name)
 
     def without_release(self, goals: Values, measured: Values) -> Values:
-        """A person's goals. A leader rests open, so it gets a policy's grasp only once it has closed as far."""
+        """Filters a person's goals. A leader's gripper rests open, so it takes over only once it has closed as far."""
         for name in self.kept.intersection(goals):
             opening = self._profile.grippers[name].opening
             if opening(goals[name]) <= max(opening(self.commands[name]) + _MATCHED_SHARE, opening(measured[name])):
@@ -37,7 +37,7 @@ class GraspMemory:
         return {name: value for name, value in goals.items() if name not in self.kept}
 
     def observe(self, positions: Mapping[str, float]) -> None:
-        """Between motions. A gripper that moves away from its command has been given another by someone else."""
+        """Call it between motions. It forgets the command of a gripper that something else has moved away from it."""
         for name, stroke in self._profile.strokes.items():
             if name in self.commands and stroke.joint in positions:
                 wanted = self._profile.grippers[name].opening(self.commands[name])

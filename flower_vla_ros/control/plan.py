@@ -1,4 +1,4 @@
-"""A chunk laid out in time, and its playback."""
+"""Lays a chunk out in time as a plan, and plays that back as goals for the limiter."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from flower_vla_ros.robots.channels import TWIST, Kind, Values
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Row k fills step k: a position is reached at its end, and a delta or a velocity is spread over it."""
+    """Row k covers step k. A position is reached at the step's end, and a delta or a velocity is spread over it."""
 
     start_ns: int
     step_ns: int
@@ -37,13 +37,13 @@ class Plan:
 
 
 class Playback:
-    """Reads one plan, from `from_ns` on, into goals for a motion."""
+    """Turns one plan, from `from_ns` on, into goals for a limiter."""
 
-    def __init__(self, plan: Plan, mapping: ActionMap, motion: CommandLimiter, from_ns: int) -> None:
-        self.plan, self._mapping, self._motion = plan, mapping, motion
+    def __init__(self, plan: Plan, mapping: ActionMap, limiter: CommandLimiter, from_ns: int) -> None:
+        self.plan, self._mapping, self._limiter = plan, mapping, limiter
         self._read_ns = max(from_ns, plan.start_ns)
         self._origin_ns = self._read_ns
-        self._origin = motion.command
+        self._origin = limiter.command
         rows = mapping.to_robot(plan.actions)
         ahead = np.minimum(np.arange(plan.steps)[:, None] + mapping.lead_steps, len(rows) - 1)
         self._rows = [
@@ -51,7 +51,7 @@ class Playback:
         ]
         for name, gripper in mapping.profile.grippers.items():
             if gripper.binary and name in mapping.channels and self._origin[name] not in (gripper.open, gripper.closed):
-                # It was found around an object. On the way from a wide one to closed, the goal would read as open.
+                # The gripper is holding an object. If that is wide, a goal interpolated from here would count as open.
                 self._origin[name] = self._rows[0][name]
         self._deltas = {name: d for name, d in mapping.dimensions.items() if name in TWIST}
         self._step = -1
@@ -83,7 +83,7 @@ class Playback:
         return goals
 
     def _move_effector(self, until_ns: int) -> None:
-        plan, effector = self.plan, self._motion.effector
+        plan, effector = self.plan, self._limiter.effector
         assert effector
         at_ns = self._read_ns
         while at_ns < until_ns:

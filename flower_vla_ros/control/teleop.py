@@ -1,4 +1,4 @@
-"""What a person is asking the robot to do."""
+"""Keeps the latest goals from the teleop devices."""
 
 import math
 
@@ -15,13 +15,13 @@ class TeleopGoals:
         self._latest: dict[str, tuple[float, int]] = {}
 
     def add(self, stream: TeleopStream, values: Values, steady_ns: int) -> bool:
-        """Whether the message is a deliberate push: a velocity beyond the takeover deadband."""
+        """Stores a message's goals. Returns whether it is a push, which is a velocity beyond the takeover deadband."""
         goals = {name: values[name] for name in stream.channels if name in values}
         for name, stroke in stream.grippers.items():
             if stroke.joint in values:
                 goals[name] = self._profile.grippers[name].command(stroke.opening(values[stroke.joint]))
         if not all(map(math.isfinite, goals.values())):
-            raise FlowerError(f"{stream.topic} holds NaN or infinity, and is ignored. Check the teleop device.")
+            raise FlowerError(f"{stream.topic} holds NaN or infinity, so it is ignored. Check the teleop device.")
         if POSE[0] in goals:
             Pose.from_values(goals)
         self._latest |= {name: (value, steady_ns) for name, value in goals.items()}
@@ -29,7 +29,7 @@ class TeleopGoals:
         return any(abs(value) > deadband for name, value in goals.items() if self._profile.channels[name].is_velocity)
 
     def goals(self, steady_ns: int) -> Values:
-        """A device that has gone silent asks for nothing."""
+        """The current goals. A device that has gone silent has none, so the robot brakes."""
         oldest_ns = steady_ns - self._profile.teleop.timeout_s * 1e9
         fresh = {name: value for name, (value, at_ns) in self._latest.items() if at_ns >= oldest_ns}
         return dict.fromkeys(TWIST, 0.0) | fresh if CARTESIAN & self._profile.teleop_channels else fresh

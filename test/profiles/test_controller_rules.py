@@ -167,7 +167,11 @@ def test_another_joint_order_blocks_the_start_until_it_is_corrected(graph):
         ("ur5e", {"open_loop_control": False}, "open_loop_control: true"),
         ("ur5e", {"interpolate_from_desired_state": False, "open_loop_control": True}, None),
         ("ur5e_servo", {"moveit_servo.command_in_type": "unitless"}, "speed_units"),
-        ("ur5e_servo", {"moveit_servo.incoming_command_timeout": 5.0}, "timeout 5, the profile 0.1 s"),
+        (
+            "ur5e_servo",
+            {"moveit_servo.incoming_command_timeout": 5.0},
+            "timeout 5, but the profile's controller_timeout_s is 0.1",
+        ),
         ("ur5e_servo", {"cmd_vel_timeout": 0.0}, "cmd_vel_timeout 0,"),
         ("widowx_cartesian", {"robot_base_link": "world"}, "robot_base_link 'world'"),
         ("widowx_cartesian", {"end_effector_link": "wx250s/gripper_link"}, "end_effector_link"),
@@ -180,7 +184,7 @@ def test_a_controller_that_would_move_wrongly_is_found_by_its_parameters(graph, 
     settings = ControllerSettings(graph.node, profile, output, graph.node.resolve_topic_name(output.topic))
     assert settings.problem() is None
     with c.controller_node(graph, output.topic, parameters):
-        graph.wait_for(lambda: "not yet told" in (settings.problem() or ""))
+        graph.wait_for(lambda: "not yet reported" in (settings.problem() or ""))
         graph.wait_for(lambda: (settings.problem(), settings.values)[1] is not None)
         assert fault in settings.problem() if fault else settings.problem() is None
 

@@ -177,7 +177,7 @@ def lead(graph, robot, values):
         return message
 
     def send(publisher, opened, closed):
-        publisher.publish(closed if "close the leader's" in graph.status else opened)
+        publisher.publish(closed if "Close the leader's" in graph.status else opened)
 
     for stream in profile.teleop.inputs:
         messages = [message_for(stream, grip) for grip in ("open", "closed")]

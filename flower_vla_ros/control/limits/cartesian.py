@@ -36,12 +36,12 @@ def _shortened(vector: Floats, length: float) -> Floats:
 
 
 class CartesianLimiter:
-    """Keeps a goal pose, and chases it. Motion that a limit delays is made up later, as far as the lead allows."""
+    """Moves towards a goal pose. Motion that a limit delays is made up later, as far as `max_lead` allows."""
 
     def __init__(
         self, effector: EndEffector, target: Pose, measured: Pose, twist_timeout_s: float | None, hits: Hits
     ) -> None:
-        """`twist_timeout_s` is that of the controller, if it takes twists and not poses."""
+        """`twist_timeout_s` is the controller's command timeout if it takes twists, and None if it takes poses."""
         self._effector, self._twist_timeout_s, self._hits = effector, twist_timeout_s, hits
         self._parts = (("linear", slice(0, 3), effector.linear), ("angular", slice(3, 6), effector.angular))
         self._pose, self.goal, self._measured = target, measured, measured
@@ -50,7 +50,7 @@ class CartesianLimiter:
     def observe(self, measured: Pose, elapsed_s: float) -> None:
         self._measured = measured
         if self._twist_timeout_s is not None:
-            # A twist has no target: carry what is still owed over to where the arm really is.
+            # A twist controller has no target pose, so the remaining motion is applied from where the arm really is.
             travelled = self._velocity * min(elapsed_s, self._twist_timeout_s)
             owed = self._pose.moved(travelled).motion_to(self.goal)
             self._pose, self.goal = measured, measured.moved(owed)
@@ -63,7 +63,7 @@ class CartesianLimiter:
         return self.goal.motion_to(start.moved(motion)) if from_measured else motion
 
     def push(self, twist: Floats, elapsed_s: float) -> None:
-        """Moves the goal as a person's twist does: no faster than the arm may, so that nothing is owed on release."""
+        """Moves the goal by a person's twist, within the speed limits, so that the arm stops when the twist does."""
         twist = self._outside_deadband(twist)
         allowed = np.concatenate([_shortened(twist[part], rates.max_velocity) for _, part, rates in self._parts])
         self.goal = self.goal.moved(allowed * elapsed_s) if allowed.any() else self._pose
@@ -102,7 +102,7 @@ class CartesianLimiter:
         self.goal, self._velocity = self._pose, np.zeros(6)
 
     def _owed(self) -> Floats:
-        """Motion that this limiter, and not the arm, is behind with. The measured pose does not show it yet."""
+        """The motion that this limiter has not yet commanded, and that the measured pose therefore can't show."""
         unsent, unfollowed = self._pose.motion_to(self.goal), self._measured.motion_to(self._pose)
         excess = [(p, float(np.linalg.norm(unsent[p]) - np.linalg.norm(unfollowed[p]))) for _, p, _ in self._parts]
         return np.concatenate([_shortened(unsent[part], max(length, 0)) for part, length in excess])

@@ -1,4 +1,4 @@
-"""One unbroken stretch of commands, which starts from the measured pose."""
+"""Applies all limits to one continuous stream of commands, which starts from the measured pose."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -19,24 +19,24 @@ _APPROACH_SHARE = 0.25
 @dataclass(frozen=True)
 class Measured:
     commands: Values
-    """Each joint and gripper, as the command that stands for its position."""
+    """For each joint and gripper, the command that would keep it where it is."""
     pose: Pose | None
 
 
 class CommandLimiter:
-    """Commands every channel of the outputs that `driven` touches. Those not driven stay where they began."""
+    """Commands all channels of each output that has a `driven` one. The other channels stay where they began."""
 
     def __init__(
         self,
         profile: Profile,
-        body: RobotModel,
+        model: RobotModel,
         driven: Collection[str],
         measured: Measured,
         sent: Values,
         binary: Collection[str],
         hits: Hits,
     ) -> None:
-        """`sent` has the commands that the robot is still following; the stream goes on from those without a step."""
+        """`sent` holds the commands that the robot is still following. The stream continues from them smoothly."""
         start = measured.commands | sent
         self._profile = profile
         self._blended_s = 0.0
@@ -49,7 +49,7 @@ class CommandLimiter:
             for channel in (profile.channels[name] for name in output.channels):
                 name = channel.group if channel.kind is Kind.MIMIC else channel.name
                 if channel.kind is Kind.JOINT:
-                    limits = body.limits[name]
+                    limits = model.limits[name]
                     self.joints[name] = JointLimiter(name, limits, start[name], profile.period_s, hits)
                 elif gripper := profile.grippers.get(name):
                     self._grippers[name] = GripperLimiter(
@@ -64,7 +64,7 @@ class CommandLimiter:
 
     def step(self, goals: Mapping[str, float], measured: Measured, elapsed_s: float) -> Values:
         """The next command. A channel without a goal comes to rest."""
-        # A late tick must not make a longer stride: the controller would cover it in one period.
+        # A late tick must not move further than usual, because the controller would get there in one period.
         dt_s = min(elapsed_s, self._profile.period_s)
         pose = Pose.from_values(goals) if POSE[0] in goals else None
         share = self._speed_share(goals, pose, dt_s)
@@ -83,7 +83,7 @@ class CommandLimiter:
         return self.command
 
     def freeze(self) -> Values:
-        """The hold: positions stay at the last command, and velocities are zero at once."""
+        """Stops at once and returns the hold, in which positions stay at the last command and velocities are zero."""
         for joint in self.joints.values():
             joint.velocity = 0.0
         for axis in self._base.values():
@@ -103,7 +103,7 @@ class CommandLimiter:
         return command | self.effector.command if self.effector else command
 
     def _speed_share(self, goals: Mapping[str, float], pose: Pose | None, dt_s: float) -> float:
-        """The speed limits rise from zero over the blend, and stay low until a distant goal has been reached."""
+        """The share of the speed limits that applies. It rises over the blend-in, but stays low while a goal is far."""
         blend_s = self._profile.safety.blend_s
         far = {name for name, joint in self.joints.items() if name in goals and joint.is_far_from(goals[name])}
         if pose and self.effector and self.effector.is_far_from(pose):

@@ -32,7 +32,7 @@ class JointLimiter:
         return abs(clip(goal, self._limits.lower, self._limits.upper) - self.position) > self._limits.rates.lead
 
     def step(self, goal: float | None, measured: float, dt_s: float, speed_share: float) -> None:
-        """Without a goal it brakes."""
+        """Moves one period towards the goal. Without a goal, it brakes."""
         rates = self._limits.rates
         lower, upper = min(self._limits.lower, self.position), max(self._limits.upper, self.position)
         wanted = 0.0
