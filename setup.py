@@ -4,7 +4,7 @@ from setuptools import find_packages, setup
 
 NAME = "flower_vla_ros"
 
-MODEL = ["huggingface_hub>=1.0", "pillow>=10", "safetensors>=0.5", "tokenizers>=0.21"]
+MODEL = ["einops>=0.8.2", "huggingface_hub>=1.0", "pillow>=10", "safetensors>=0.5", "tokenizers>=0.21"]
 MODEL += ["simplejpeg>=1.8", "torch>=2.11", "transformers>=5.17,<6"]
 SIM = ["mujoco>=3.3", "pillow>=10", "rosbags>=0.11"]
 # LIBERO with its assets. It brings opencv-python 4, whose files the headless build shares, and a robosuite of 2022.

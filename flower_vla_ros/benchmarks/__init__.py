@@ -2,9 +2,11 @@
 
 import os
 import platform
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing import get_context
 from pathlib import Path
@@ -31,6 +33,9 @@ class BenchSettings(StrictModel):
     size: Literal["full", "small"] = "full"
     device: str | None = None
     dtype: str | None = None
+    compile: bool | None = None
+    kernels: bool | None = None
+    weights: Path | None = None
     runs: int | None = Field(None, ge=1)
     views: int = Field(2, ge=1, le=16)
     image_size: int = Field(224, ge=1, le=MAX_IMAGE_SIDE)
@@ -52,6 +57,13 @@ class Report:
     """What was measured, and on what."""
     results: list[dict[str, Any]]
     """One row for each thing compared. All have the same keys, with units in their names."""
+
+
+@contextmanager
+def weights_folder(settings: BenchSettings) -> Iterator[Path]:
+    """The folder for generated checkpoints: the user's, or a temporary one."""
+    with tempfile.TemporaryDirectory(prefix="flower-bench-") as scratch:
+        yield settings.weights or Path(scratch)
 
 
 def percentiles_ms(durations_s: Sequence[float]) -> dict[str, float]:

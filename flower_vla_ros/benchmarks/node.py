@@ -228,9 +228,8 @@ def run(settings: BenchSettings) -> Report:
     spawn = get_context("spawn")
     durations = spawn.SimpleQueue()
     with tempfile.TemporaryDirectory(prefix="flower-bench-") as scratch, ros_context():
-        checkpoint, path = Path(scratch, "checkpoint"), Path(scratch, "robot.yaml")
-        checkpoint.mkdir()
-        options = in_new_process(write_checkpoint, checkpoint, settings.model_copy(update={"views": 2}))
+        folder, path = settings.weights or Path(scratch), Path(scratch, "robot.yaml")
+        checkpoint, options = in_new_process(write_checkpoint, folder, settings.model_copy(update={"views": 2}))
         profile = _write_profile(path, settings.jpeg)
         node = spawn.Process(target=_run_node, args=(path, checkpoint, options, durations, settings.prefix))
         node.start()
@@ -238,6 +237,6 @@ def run(settings: BenchSettings) -> Report:
             figures = _measure(_Robot(profile, settings), profile, runs, durations, node.kill)
         finally:
             node.kill()
-    conditions = settings.model_dump(exclude={"runs", "views", "batch", "clients"})
+    conditions = settings.model_dump(exclude={"runs", "views", "batch", "clients", "weights"})
     rates = {"camera_rate_hz": _CAMERA_RATE_HZ, "command_rate_hz": profile.command_rate_hz}
     return Report(conditions | rates | {"hardware": processor(), "chunks": runs}, [figures])

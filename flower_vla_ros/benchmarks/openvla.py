@@ -1,6 +1,5 @@
 """Times OpenVLA's `predict` on generated weights: plain decoding, and both ends of draft-and-verify decoding."""
 
-import tempfile
 import time
 from functools import partial
 from pathlib import Path
@@ -9,26 +8,38 @@ from typing import Any
 import numpy as np
 from rich.console import Console
 
-from flower_vla_ros.benchmarks import BenchSettings, Report, in_new_process, percentiles_ms
-from flower_vla_ros.benchmarks.model import DEFAULT_RUNS, machine, peak_memory, timed
+from flower_vla_ros.benchmarks import BenchSettings, Report, in_new_process, percentiles_ms, weights_folder
+from flower_vla_ros.benchmarks.model import (
+    DEFAULT_RUNS,
+    PLAIN,
+    check_machine,
+    generated,
+    machine,
+    peak_memory,
+    tier_of,
+    timed,
+)
 from flower_vla_ros.loading import load_policy
 from flower_vla_ros.policy import Observation
 
 _SHOWN = {"size", "camera_width", "camera_height", "batch"}
 
 
-def _write_checkpoint(folder: Path, settings: BenchSettings) -> None:
-    from flower_vla_ros.models.devices import choose_device, choose_dtype
+def write_checkpoint(folder: Path, settings: BenchSettings) -> tuple[Path, dict[str, Any]]:
+    """Returns a checkpoint in `folder`, and the options that load it as `settings` ask."""
     from flower_vla_ros.models.openvla.random_weights import write_generated_checkpoint
 
-    choose_dtype(settings.dtype, choose_device(settings.device))
-    write_generated_checkpoint(folder, small=settings.size == "small")
+    options = check_machine(settings) | {"stats": "bridge_orig"}
+    write = partial(write_generated_checkpoint, small=settings.size == "small")
+    return generated(folder / f"openvla-{settings.size}", write), options
 
 
-def _measure(folder: Path, fast: bool, settings: BenchSettings) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+def _measure(
+    folder: Path, options: dict[str, Any], settings: BenchSettings
+) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """The observation never changes, so each action is the next call's draft unless drafts are turned down."""
     started = time.perf_counter()
-    policy: Any = load_policy(folder, device=settings.device, dtype=settings.dtype, stats="bridge_orig", fast=fast)
+    policy: Any = load_policy(folder, **options)
 
     from flower_vla_ros.models.openvla.random_weights import INSTRUCTION
 
@@ -40,11 +51,13 @@ def _measure(folder: Path, fast: bool, settings: BenchSettings) -> tuple[dict[st
     decoder, rows = policy.decoder, []
     device = decoder.network.device
     runs = settings.runs or DEFAULT_RUNS[device.type]
-    for name, accepts in ({"no draft accepted": False, "action repeats": True} if fast else {"plain": False}).items():
+    paths = {"no draft accepted": False, "action repeats": True} if policy.fast_path else {"plain": False}
+    for name, accepts in paths.items():
         decoder.accepts_drafts = accepts
         rows.append(
             {
                 "path": name,
+                "tier": tier_of(policy),
                 "dtype": str(decoder.network.dtype).removeprefix("torch."),
                 **percentiles_ms(timed(name, predict, runs)),
                 "passes": decoder.passes,
@@ -57,10 +70,10 @@ def _measure(folder: Path, fast: bool, settings: BenchSettings) -> tuple[dict[st
 
 
 def run(settings: BenchSettings) -> Report:
-    with tempfile.TemporaryDirectory(prefix="flower-bench-") as scratch:
+    with weights_folder(settings) as folder:
         with Console(stderr=True).status("Generating weights"):
-            in_new_process(_write_checkpoint, Path(scratch), settings)
-        _, (plain,) = in_new_process(_measure, Path(scratch), False, settings)
-        conditions, ends = in_new_process(_measure, Path(scratch), True, settings)
+            checkpoint, options = in_new_process(write_checkpoint, folder, settings)
+        _, (plain,) = in_new_process(_measure, checkpoint, options | PLAIN, settings)
+        conditions, ends = in_new_process(_measure, checkpoint, options, settings)
     results = [{**row, "speedup": round(plain["p50_ms"] / row["p50_ms"], 2)} for row in (plain, *ends)]
     return Report(settings.model_dump(include=_SHOWN) | conditions, results)

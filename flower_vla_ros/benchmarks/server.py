@@ -1,6 +1,5 @@
 """Times the server over loopback: what it adds to a prediction, and its throughput against the number of clients."""
 
-import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -8,14 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from rich.console import Console
 
-from flower_vla_ros.benchmarks import BenchSettings, Report, in_new_process, percentiles_ms, processor
-from flower_vla_ros.benchmarks.model import DEFAULT_RUNS, write_checkpoint
+from flower_vla_ros.benchmarks import BenchSettings, Report, in_new_process, percentiles_ms, processor, weights_folder
+from flower_vla_ros.benchmarks.model import DEFAULT_RUNS, tier_of, write_checkpoint
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import ActionChunk, Observation, Policy, PolicyRequest, PolicySpec
 from flower_vla_ros.remote.client import ClientOptions, RemotePolicy
@@ -54,7 +52,12 @@ def _serve(settings: serving.ServerSettings, instant: PolicySpec | None, pipe: C
             hosted = load(settings)
             device = hosted.policy.program.device  # type: ignore[attr-defined]
             hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else processor()
-            facts = {"device": device.type, "hardware": hardware, "instruction": INSTRUCTION}
+            facts = {
+                "device": device.type,
+                "hardware": hardware,
+                "tier": tier_of(hosted.policy),
+                "instruction": INSTRUCTION,
+            }
         run_server(hosted, settings, bind(settings), lambda url: pipe.send((url, facts)))
     except FlowerError as error:
         pipe.send(error)
@@ -122,11 +125,13 @@ def _measure(name: str, url: str, query: PolicyRequest, clients: int, runs: int)
 def run(settings: BenchSettings) -> Report:
     limits = {"port": 0, "max_connections": 2 * settings.clients, "max_queue": settings.clients}
     with (
-        tempfile.TemporaryDirectory(prefix="flower-bench-") as folder,
+        weights_folder(settings) as folder,
         Console(stderr=True).status("Loading") as status,
     ):
-        options = in_new_process(write_checkpoint, Path(folder), settings)
-        served = serving.ServerSettings.model_validate({"checkpoint": folder, "load_options": options, **limits})
+        checkpoint, options = in_new_process(write_checkpoint, folder, settings)
+        served = serving.ServerSettings.model_validate(
+            {"checkpoint": str(checkpoint), "load_options": options, **limits}
+        )
         with _server(served) as (url, facts):
             with closing(RemotePolicy(url, _PATIENT)) as policy:
                 spec = policy.spec

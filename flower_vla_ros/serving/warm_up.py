@@ -49,11 +49,9 @@ def example_request(spec: PolicySpec, frame: Image | None = None, instruction: s
 def load(settings: ServerSettings) -> Hosted:
     if is_remote(settings.checkpoint):
         raise FlowerError("--checkpoint is another server. Pass a folder, a file, a hub id or demo.")
-    from flower_vla_ros.models.devices import choose_device
-
-    # A GPU compiles and captures each power of two on first use, which would stall every robot.
-    on_gpu = choose_device(settings.load_options.get("device")).type == "cuda"
     policy = load_policy(settings.checkpoint, **settings.load_options)
+    # A GPU compiles and captures each power of two on first use, which would stall every robot.
+    on_gpu = (path := getattr(policy, "fast_path", None)) and path.device.type == "cuda"
     return Hosted(policy, powers_of_two(settings.max_batch if on_gpu else 1))
 
 

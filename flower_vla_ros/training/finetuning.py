@@ -1,6 +1,7 @@
 """One run of `flower-vla finetune`, from recordings to a checkpoint folder."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
@@ -17,7 +18,7 @@ from flower_vla_ros.data.cache import Table, TableBuilder
 from flower_vla_ros.data.samples import check_excludes
 from flower_vla_ros.data.selection import Selection
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.models.devices import choose_dtype, enough_memory
+from flower_vla_ros.models.devices import choose_dtype, enough_memory, finds_gpu
 from flower_vla_ros.models.flower.checkpoint import check_entry, save_checkpoint
 from flower_vla_ros.training import report
 from flower_vla_ros.training.dataset import MixedDataset, RobotDataset
@@ -41,7 +42,7 @@ def finetune(
     """
     workspace = Workspace(output)
     accelerator = Accelerator(
-        cpu=machine.device == "cpu" or not torch.cuda.is_available(),
+        cpu=machine.device == "cpu" or not finds_gpu(int(os.environ.get("LOCAL_RANK", 0))),
         kwargs_handlers=[
             # A batch need not hold every action space.
             DistributedDataParallelKwargs(

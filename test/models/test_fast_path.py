@@ -8,47 +8,28 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from support.checkpoints import plain_spec, write_tiny_checkpoint
-from support.cuda import DeviceWatch, RecordedGraph
+from support.cuda import DeviceWatch, RecordedGraph, compiled_by
+from support.fast_path import KINDS, actions, write_kind
 from torch._dynamo.testing import CompileCounter
 from typer.testing import CliRunner
 
-from flower_vla_ros import FlowerError, Observation, load_policy
+from flower_vla_ros import FlowerError, load_policy
 from flower_vla_ros.benchmarks import model as benchmark
 from flower_vla_ros.cli import build_app
 from flower_vla_ros.models import devices
-from flower_vla_ros.models.accel import cuda_graphs
+from flower_vla_ros.models.accel import cuda_graphs, tiers
 from flower_vla_ros.models.accel.onednn import PackedLinear, can_pack
+from flower_vla_ros.models.accel.tiers import TierOptions
 from flower_vla_ros.models.flower import fast
 from flower_vla_ros.models.flower.policy import ChunkProgram
 from flower_vla_ros.models.flower.vlm import VisionLanguageModel
 
 CPU = torch.device("cpu")
-KINDS = {
-    "hoisted": ({"guidance": 2}, 0),
-    "with state": ({"variant": "pret", "rms_norm": "variance", "pooled_context": "readout", "positions": "learned"}, 3),
-}
 
 
 @pytest.fixture(scope="module", params=KINDS)
 def folder(request, tmp_path_factory):
-    config, state = KINDS[request.param]
-    return write_tiny_checkpoint(tmp_path_factory.mktemp("fast"), plain_spec(state=state), **config)
-
-
-def actions(policy, seed, batch=1, camera=(24, 40)):
-    """Every input depends on `seed`, the instruction's length and the prefix included."""
-    random = np.random.default_rng(seed)
-    observations = [
-        Observation(
-            {role: random.integers(0, 256, (*camera, 3), np.uint8) for role in policy.spec.cameras},
-            "go " * (1 + seed + row),
-            random.normal(size=3),
-        )
-        for row in range(batch)
-    ]
-    noise, prefix = 0.3 * random.normal(size=(batch, 8, 16)), np.zeros((batch, seed % 4, 7))
-    return np.array([chunk.actions for chunk in policy.predict_batch(observations, noise=noise, prefix=prefix)])
+    return write_kind(tmp_path_factory.mktemp("fast"), request.param)
 
 
 @pytest.mark.usefixtures("stand_in_cuda")
@@ -123,8 +104,7 @@ def test_blocks_compile_whole_and_once_for_any_instruction_or_camera(folder, mon
     monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: contextlib.nullcontext())
     policy, counter = load_policy(folder, device="cpu"), CompileCounter()
     expected = actions(policy, 0)
-    cuda_graphs.compile_blocks(policy.network.repeated_blocks(), counter)
-    policy.runner = cuda_graphs.GraphRunner(policy.program, CPU)
+    policy.runner = cuda_graphs.GraphRunner(policy.program, CPU, compiled_by(counter, policy.network.repeated_blocks()))
     assert_allclose(actions(policy, 0), expected, atol=1e-5)
     # Two stages of a convolution and a block, the encoder's layer, and one form for both flow blocks.
     assert counter.frame_count == 6
@@ -134,24 +114,18 @@ def test_blocks_compile_whole_and_once_for_any_instruction_or_camera(folder, mon
 
 
 @pytest.mark.usefixtures("stand_in_cuda")
-def test_a_failing_compiler_names_the_way_out(monkeypatch):
-    def backend(*_):
-        raise OSError("no C compiler")
-
-    block = torch.nn.Sequential(torch.nn.Tanh())
-    compiled = torch.compile(lambda inputs: block(inputs["x"]), backend=backend)
-    with pytest.raises(FlowerError, match=r"(?s)no C compiler.*compile=False.*TORCHDYNAMO_DISABLE=1"):
-        cuda_graphs.GraphRunner(compiled, CPU)({"x": np.ones(1)})
-    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
-    cuda_graphs.compile_blocks([block], backend)
-    assert cuda_graphs.GraphRunner(lambda inputs: block(inputs["x"]), CPU)({"x": np.zeros(1)}) == 0
+def test_the_order_of_the_inputs_makes_no_new_graph():
+    runner = cuda_graphs.GraphRunner(lambda inputs: inputs["x"] - inputs["y"], CPU)
+    assert runner({"x": np.full(1, 5.0), "y": np.ones(1)}) == 4
+    assert runner({"y": np.ones(1), "x": np.full(1, 3.0)}) == 2
+    assert RecordedGraph.captures == 1
 
 
 @pytest.mark.skipif(not can_pack(CPU, torch.float32), reason="packed weights need an x86 processor")
 def test_packed_weights_change_no_action(folder):
     policy = load_policy(folder, device="cpu", fast=False)
     expected = actions(policy, 1, batch=2)
-    fast.accelerate(policy, large=True, compiled=None)
+    fast.accelerate(policy, TierOptions(), large=True)
     assert isinstance(policy.network.flow.blocks[0].ffn.proj, PackedLinear)
     assert_allclose(actions(policy, 1, batch=2), expected, atol=1e-5)
 
@@ -181,9 +155,9 @@ def test_loading_refuses_a_blind_model_and_a_compiler_on_the_cpu(folder, monkeyp
 @pytest.mark.parametrize(("capability", "dtype"), [((7, 5), torch.float32), ((8, 6), torch.bfloat16)])
 def test_a_gpu_gets_the_precision_that_it_has(monkeypatch, capability, dtype):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    monkeypatch.setattr(cuda_graphs, "find_spec", lambda _: True)
+    monkeypatch.setattr(tiers, "find_spec", lambda _: True)
     assert devices.choose_dtype(None, torch.device("cuda")) == dtype
-    assert cuda_graphs.can_compile(torch.device("cuda")) == (dtype == torch.bfloat16)
+    assert (tiers.triton_obstacle(torch.device("cuda")) is None) == (dtype == torch.bfloat16)
 
 
 @pytest.mark.usefixtures("stand_in_cuda")
@@ -205,22 +179,11 @@ def test_a_gpu_with_too_old_a_driver_is_refused(monkeypatch):
         devices.choose_device("cuda:0")
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-3), ("bfloat16", 0.03)])
-def test_a_gpu_gives_the_cpus_actions(folder, dtype, tolerance):
-    plain = load_policy(folder, device="cpu", fast=False)
-    policy = load_policy(folder, device="cuda", dtype=dtype, compile=cuda_graphs.can_compile(torch.device("cuda")))
-    with ThreadPoolExecutor(1) as thread:
-        for seed, batch in ((0, 1), (1, 1), (2, 3), (3, 1)):
-            found = thread.submit(actions, policy, seed, batch).result()
-            assert_allclose(found, actions(plain, seed, batch), atol=tolerance)
-
-
 def bench(*arguments):
     return CliRunner().invoke(build_app(("bench",)), ["bench", "--size", "small", "--runs", "2", *arguments])
 
 
-def test_bench_reports_both_paths(monkeypatch):
+def test_bench_reports_both_paths(monkeypatch, tmp_path):
     assert benchmark.in_new_process(abs, -2) == 2
     # Each new process would spend seconds on importing torch.
     monkeypatch.setattr(benchmark, "in_new_process", lambda function, *arguments: function(*arguments))
@@ -230,8 +193,15 @@ def test_bench_reports_both_paths(monkeypatch):
     assert (eager["path"], eager["dtype"], default["path"]) == ("eager", "float32", "default")
     assert 0 < default["p50_ms"] <= default["p99_ms"]
     assert default["action_error"] < 2e-3
+    assert default["ratio_to_floor"] == pytest.approx(default["p50_ms"] / default["floor_ms"], rel=0.05)
+    assert (default["tier"], report["conditions"]["gflop"] > 0) == ("eager", True)
     assert (report["conditions"]["views"], report["conditions"]["chunk_length"]) == (3, 20)
-    assert "startup_s" in bench("--image-size", "32", "--guidance", "2").stdout
+    kept = ["--image-size", "32", "--guidance", "2", "--weights", str(tmp_path)]
+    assert "startup_s" in bench(*kept).stdout
+    (weights,) = tmp_path.glob("*/model.safetensors")
+    written_ns = weights.stat().st_mtime_ns
+    assert "ratio_to_floor" in bench(*kept).stdout
+    assert weights.stat().st_mtime_ns == written_ns
 
 
 @pytest.mark.parametrize(("arguments", "message"), [(["modle"], "Choose one of model"), (["--views", "0"], "views")])

@@ -8,10 +8,11 @@ from support.checkpoints import generated_network, tiny_config
 from torch.testing import assert_close
 from transformers.models.florence2 import modeling_florence2 as florence
 
+from flower_vla_ros.models.attention import attend, hiding
 from flower_vla_ros.models.flower.config import NO_DROPOUT, Dropouts, small_config
 from flower_vla_ros.models.flower.flow import FlowConditioning
 from flower_vla_ros.models.flower.network import FlowerNetwork, sample_times
-from flower_vla_ros.models.flower.vlm import WindowAttention
+from flower_vla_ros.models.flower.tower import ChannelAttention, TowerBlock, WindowAttention
 
 
 @pytest.fixture
@@ -106,23 +107,63 @@ def test_the_small_size_has_about_a_million_parameters():
     assert 0.9e6 < sum(parameter.numel() for parameter in FlowerNetwork(config).parameters()) < 1.3e6
 
 
-@pytest.mark.parametrize("grid", [(4, 4), (7, 7), (12, 12), (14, 14), (13, 15), (24, 12), (28, 28)])
-def test_window_attention_and_its_gradients_equal_those_of_transformers(grid):
-    config = florence.Florence2VisionConfig(embed_dim=[16], num_heads=[2], window_size=12, attn_implementation="eager")
-    ours, native = WindowAttention(config, 0).double(), florence.Florence2VisionWindowAttention(config, 0).double()
+def assert_same_with_gradients(ours, native, cells, as_native=lambda cells: cells):
     native.load_state_dict(ours.state_dict())
-    cells, results = torch.randn(2, *grid, 16).double(), []
-    for attention in (ours, native):
-        mixed = attention(cells)
-        results.append((mixed, torch.autograd.grad(mixed.square().sum(), list(attention.parameters()))))
+    results = []
+    for module, given in ((ours, cells), (native, as_native(cells))):
+        mixed = module.double()(given)
+        gradients = torch.autograd.grad(mixed.square().sum(), list(module.parameters()))
+        results.append((as_native(mixed) if module is ours else mixed, gradients))
     assert_close(*results, rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-@pytest.mark.parametrize("side", [4, 7, 14])
-def test_cudas_masked_kernel_agrees_with_the_cpu(side):
-    config = florence.Florence2VisionConfig(embed_dim=[64], num_heads=[2], window_size=12)
-    attention, cells = WindowAttention(config, 0), torch.randn(2, side, side, 64)
-    expected = attention(cells)
-    found = attention.to("cuda", torch.bfloat16)(cells.to("cuda", torch.bfloat16))
-    assert_close(found.float().cpu(), expected, rtol=0, atol=0.02)
+def vision_config(**changes):
+    sizes = {"embed_dim": [16], "num_heads": [2], "num_groups": [2], "window_size": 12}
+    return florence.Florence2VisionConfig(**sizes | changes, attn_implementation="eager")
+
+
+@pytest.mark.parametrize("grid", [(4, 4), (7, 7), (12, 12), (14, 14), (13, 15), (24, 12), (28, 28)])
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_window_attention_and_its_gradients_equal_those_of_transformers(grid, as_on_a_gpu, request):
+    if as_on_a_gpu:
+        request.getfixturevalue("stand_in_cuda")
+    ours, native = WindowAttention(vision_config(), 0), florence.Florence2VisionWindowAttention(vision_config(), 0)
+    assert_same_with_gradients(ours, native, torch.randn(2, *grid, 16).double())
+
+
+@pytest.mark.parametrize("frames", [1, 2])
+def test_a_tower_block_and_its_gradients_equal_those_of_transformers(frames):
+    config, grid = vision_config(window_size=4), torch.randn(frames, 6, 5, 16).double()
+    ours, native = TowerBlock(config, 0, 0, 0), florence.Florence2VisionBlock(config, 0, 0, 0)
+    assert_same_with_gradients(ours, native, grid, lambda cells: cells.permute(0, 3, 1, 2))
+
+
+@torch.no_grad()
+def test_channel_attention_keeps_its_large_logits_precise_in_bfloat16():
+    torch.manual_seed(0)
+    attention = ChannelAttention(vision_config(), 0)
+    # Cells that are alike give logits near 200, where bfloat16's steps are 1 apart.
+    attention.qkv.weight.mul_(0.2)
+    attention.qkv.bias.copy_(torch.cat([2 + 0.01 * torch.randn(32), torch.randn(16)]))
+    cells = torch.randn(1, 3136, 16).bfloat16()
+    found = attention.bfloat16()(cells)
+    assert_close(found.float(), attention.float()(cells.float()), rtol=0, atol=0.02)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@torch.no_grad()
+def test_a_finite_mask_gives_exactly_what_minus_infinity_does(dtype):
+    query, key, value = (8 * torch.randn(3, 2, 4, 50, 16)).to(dtype)
+    hidden = torch.rand(2, 1, 1, 50) < 0.5
+    bias = hiding(hidden, dtype)
+    assert bias.isfinite().all()
+    assert bias.stride(0) % 8 == 0
+    assert torch.equal(attend(query, key, value, bias), attend(query, key, value, (~hidden).to(dtype).log()))
+
+
+@torch.no_grad()
+def test_attention_by_products_on_the_cpu_equals_the_fused_one():
+    torch.manual_seed(0)
+    (query, key, value), bias = torch.randn(3, 2, 4, 50, 32).bfloat16(), torch.randn(2, 1, 1, 50).bfloat16()
+    expected = torch.nn.functional.scaled_dot_product_attention(*(part.float() for part in (query, key, value, bias)))
+    assert_close(attend(query, key, value, bias).float(), expected, rtol=0, atol=0.02)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,17 +11,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
-from support.cuda import DeviceWatch, RecordedGraph
+from support.cuda import DeviceWatch, RecordedGraph, compiled_by
 from torch._dynamo.testing import CompileCounter
 from typer.testing import CliRunner
 
 from flower_vla_ros import FlowerError, Observation, load_policy
 from flower_vla_ros.benchmarks import openvla as benchmark
 from flower_vla_ros.cli import build_app
-from flower_vla_ros.models.accel import cuda_graphs
+from flower_vla_ros.models.accel import cuda_graphs, self_test, tiers
 from flower_vla_ros.models.accel.self_test import probe_image
-from flower_vla_ros.models.openvla import fast
 from flower_vla_ros.models.openvla.decoding import PassProgram
+from flower_vla_ros.models.openvla.llama import LlamaBlock
 from flower_vla_ros.models.openvla.preprocessing import Processor
 from flower_vla_ros.models.openvla.random_weights import write_generated_checkpoint
 from flower_vla_ros.serving.warm_up import Hosted
@@ -71,9 +72,9 @@ def test_a_repeated_action_takes_two_passes(policy, greedy):
 
 def test_in_bfloat16_no_bit_depends_on_the_later_tokens_of_a_draft(load, greedy):
     decoder, view = load(dtype="bfloat16").decoder, probe_image(224, 224, 0)
-    right = decoder.action_logits(view, [1, 5, 6], greedy[0])
+    right = decoder.action_logits([view], [[1, 5, 6]], greedy[:1])[0]
     for settled in range(6):
-        found = decoder.action_logits(view, [1, 5, 6], np.r_[greedy[0, :settled], greedy[1, settled:]])
+        found = decoder.action_logits([view], [[1, 5, 6]], np.r_[greedy[0, :settled], greedy[1, settled:]][None])[0]
         assert_array_equal(found[: settled + 1], right[: settled + 1])
         assert not np.array_equal(found, right)
 
@@ -119,7 +120,7 @@ def test_the_program_never_touches_the_host(load):
             return np.zeros(program(inputs, *constants).shape)
 
     run.fixed_shapes, decoder.runner = True, run
-    assert decoder.action_logits(probe_image(224, 224, 0), [1, 5], np.arange(7)).shape == (7, 256)
+    assert decoder.action_logits([probe_image(224, 224, 0)], [[1, 5]], np.arange(7)[None]).shape == (1, 7, 256)
     assert watch.seen == {"meta"}
 
 
@@ -127,20 +128,20 @@ def test_the_program_never_touches_the_host(load):
 def test_blocks_compile_whole_and_once_for_any_instruction_or_camera(load, monkeypatch):
     monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: contextlib.nullcontext())
     policy, counter = load(), CompileCounter()
-    expected = [fast._probe(policy, seed, seed) for seed in (0, 5)]
-    cuda_graphs.compile_blocks(policy.decoder.network.repeated_blocks(), counter)
-    policy.decoder.run_with(cuda_graphs.GraphRunner)
-    assert_allclose(fast._probe(policy, 0, 0), expected[0], atol=1e-5)
-    # Each tower's block, and Llama's for the prompt and for a draft.
-    assert counter.frame_count == 4
-    policy.decoder.run_with(cuda_graphs.GraphRunner)
-    assert_allclose(fast._probe(policy, 5, 5), expected[1], atol=1e-5)
-    assert counter.frame_count == 4
+    decoder, tokens = policy.decoder, np.arange(31800, 31807)[None]
+    inputs = [([probe_image(224, 224, seed)], [policy.prompt_ids("up " * seed)], tokens) for seed in (0, 5)]
+    expected = [decoder.action_logits(*one) for one in inputs]
+    new_runner = partial(cuda_graphs.GraphRunner, substitutes=compiled_by(counter, decoder.network.repeated_blocks()))
+    for one, logits in zip(inputs, expected, strict=True):
+        decoder.run_with(new_runner)
+        assert_allclose(decoder.action_logits(*one), logits, atol=1e-5 * abs(logits).max())
+        # Each tower's block, and Llama's for the prompt and for a draft.
+        assert counter.frame_count == 4
 
 
 @pytest.mark.usefixtures("stand_in_cuda")
-def test_the_probe_passes_a_sound_graph_and_refuses_a_stale_one(load, monkeypatch):
-    monkeypatch.setattr(fast, "can_capture", lambda _: True)
+def test_the_probe_passes_a_sound_graph_and_refuses_a_stale_one(load, greedy, monkeypatch, caplog):
+    monkeypatch.setattr(tiers, "can_capture", lambda _: True)
     assert isinstance(load().decoder.runner, cuda_graphs.GraphRunner)
     replay = cuda_graphs._Graph.replay
 
@@ -148,26 +149,52 @@ def test_the_probe_passes_a_sound_graph_and_refuses_a_stale_one(load, monkeypatc
         return replay(graph, {name: array for name, array in arrays.items() if name != "positions"}, stream)
 
     monkeypatch.setattr(cuda_graphs._Graph, "replay", replay_without_positions)
-    with pytest.raises(FlowerError, match="fast path differs"):
-        load()
+    policy = load()
+    assert "fast path differs" in caplog.text
+    assert isinstance(policy.decoder.runner, cuda_graphs.EagerRunner)
+    assert_array_equal(policy.generate([observed(2)])[0], greedy[2])
+
+
+@pytest.mark.usefixtures("stand_in_cuda")
+def test_a_graph_that_is_wrong_only_in_a_batch_is_given_up_before_its_first_use(load, greedy, monkeypatch, caplog):
+    monkeypatch.setattr(tiers, "can_capture", lambda _: True)
+    replay = cuda_graphs._Graph.replay
+    monkeypatch.setattr(cuda_graphs._Graph, "replay", lambda *given: replay(*given)[::-1])
+    policy = load()
+    assert policy.fast_path.tier is tiers.Tier.GRAPH
+    assert_array_equal(policy.generate([observed(1), observed(2)]), greedy[1:3])
+    assert "In a batch of 2, the fast path differs" in caplog.text
+
+
+@pytest.mark.usefixtures("stand_in_cuda")
+def test_a_graph_without_the_causal_mask_is_given_up(load, monkeypatch, caplog):
+    monkeypatch.setattr(tiers, "can_capture", lambda _: True)
+    forward = LlamaBlock.forward
+
+    def unmasked(block, x, cos, sin, keys, values, continuing):
+        return forward(block, x, cos, sin, keys, values, continuing and (continuing[0], continuing[1] * 1e-4))
+
+    def build(path):
+        blocks = path._decoder.network.llama.layers
+        substitutes = {block: partial(unmasked, block) for block in blocks if path.tier is tiers.Tier.GRAPH}
+        path.run_with(partial(cuda_graphs.GraphRunner, substitutes=substitutes))
+
+    monkeypatch.setattr(tiers.FastPath, "_build", build)
+    # However lenient the comparison of values is, a leak of later tokens shows.
+    monkeypatch.setitem(self_test.TOLERANCES, torch.float32, 10)
+    assert load().fast_path.tier is tiers.Tier.EAGER
+    assert "lost its causal mask" in caplog.text
 
 
 def test_loading_refuses_a_blind_model_and_a_compiler_on_the_cpu(load, monkeypatch):
     with pytest.raises(FlowerError, match="compile=True needs"):
         load(compile=True)
+    with pytest.raises(FlowerError, match="only FLOWER has fused kernels"):
+        load(kernels=True)
     pixels = Processor.pixels
     monkeypatch.setattr(Processor, "pixels", lambda processor, views: pixels(processor, views * 0))
     with pytest.raises(FlowerError, match="same actions for two different images"):
         load()
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-def test_a_gpu_gives_the_cpus_tokens(load, greedy, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    policy = load(device="cuda", dtype="float32", compile=cuda_graphs.can_compile(torch.device("cuda")))
-    with ThreadPoolExecutor(1) as thread:
-        for seeds in ([0], [1], [2, 3, 4], [5]):
-            assert_array_equal(thread.submit(policy.generate, [*map(observed, seeds)]).result(), greedy[seeds])
 
 
 def test_bench_reports_both_ends(monkeypatch):

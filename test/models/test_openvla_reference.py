@@ -55,7 +55,7 @@ def test_every_stage_of_a_case(name, tmp_path):
 
     policy = load_case(tmp_path, name)
     view, prompt = policy.model_view(expected["image"]), expected["input_ids"].tolist()
-    together = policy.decoder.action_logits(view, prompt, expected["generated_ids"])
+    (together,) = policy.decoder.action_logits([view], [prompt], expected["generated_ids"][None])
     assert_allclose(together[0], expected["first_logits"], rtol=0, atol=2e-4)
     assert_allclose(together, expected["step_logits"][:, 64:320], rtol=0, atol=2e-4)
     if name in FAULTS:

@@ -50,6 +50,10 @@ def stand_in_for_cuda(monkeypatch):
     monkeypatch.setattr(RecordedGraph, "captures", 0)
 
 
+def compiled_by(backend, blocks):
+    return {block: torch.compile(block, backend=backend, dynamic=False, fullgraph=True) for block in blocks}
+
+
 class DeviceWatch(TorchDispatchMode):
     """Meta tensors have no values, so reading one fails; and any tensor made from host data shows as a CPU one."""
 

@@ -1,18 +1,16 @@
-"""Runs a function of tensors on NumPy arrays: as it is, or as a replayed CUDA graph of compiled blocks."""
+"""Runs a function of tensors on NumPy arrays: as it is, or as a replayed CUDA graph."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from importlib.util import find_spec
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
-from flower_vla_ros.errors import DeviceError, FlowerError
-from flower_vla_ros.models.devices import enough_memory
+from flower_vla_ros.models.accel.blocks import NO_SUBSTITUTES, Substitutes, substituted
+from flower_vla_ros.models.devices import BATCH_ADVICE, enough_memory
 
 Arrays = Mapping[str, NDArray[Any]]
 Program = Callable[..., Tensor]
@@ -21,44 +19,11 @@ Program = Callable[..., Tensor]
 MAX_GRAPHS = 12
 MAX_BATCH = 32
 WARM_UP_RUNS = 2
-RECOMPILE_LIMIT = 256
 
 
-def can_capture(device: torch.device) -> bool:
-    return device.type == "cuda"
-
-
-def can_compile(device: torch.device) -> bool:
-    """Triton supports Ampere and later. A CPU never compiles, so that it needs no C++ compiler."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0) and bool(find_spec("triton"))
-
-
-def should_compile(device: torch.device, *, large: bool, compiled: bool | None) -> bool:
-    """Only a `large` network repays it, unless the user's `compiled` says otherwise."""
-    if compiled and not can_compile(device):
-        raise FlowerError(f"compile=True needs Triton and an Ampere or later GPU, and the device is {device}. Omit it.")
-    return can_compile(device) and (large if compiled is None else compiled)
-
-
-def compile_blocks(blocks: Iterable[nn.Module], backend: str | Callable[..., Any] = "inductor") -> None:
-    """Blocks of one class and shape share their compiled code, which takes far less time than the whole model would."""
-    for block in blocks:
-        block.compile(backend=backend, dynamic=False, fullgraph=True)
-
-
-@contextmanager
-def _compiling() -> Iterator[None]:
-    """Lets a block have a form for each stage and batch size. The limit is per thread, so it wraps each capture."""
-    from torch._dynamo import config, exc
-
-    try:
-        with config.patch(recompile_limit=RECOMPILE_LIMIT, accumulated_recompile_limit=4 * RECOMPILE_LIMIT):
-            yield
-    except exc.TorchDynamoException as error:
-        raise DeviceError(
-            f"Compiling the model failed: {error!s:.500}\nTriton needs a C compiler and Python's headers. "
-            "Install those, or run slower with compile=False or the environment variable TORCHDYNAMO_DISABLE=1."
-        ) from error
+def padded_batch(count: int) -> int:
+    """The batch size whose graph serves `count` rows."""
+    return 1 << (count - 1).bit_length()
 
 
 class EagerRunner:
@@ -110,8 +75,8 @@ class GraphRunner:
     _capturing = threading.Lock()
     """torch allows one capture at a time in a process."""
 
-    def __init__(self, program: Program, device: torch.device) -> None:
-        self.program, self.device = program, device
+    def __init__(self, program: Program, device: torch.device, substitutes: Substitutes = NO_SUBSTITUTES) -> None:
+        self.program, self.device, self._substitutes = program, device, substitutes
         self._stream = torch.cuda.Stream(device)
         self._graphs: dict[Hashable, _Graph] = {}
         self._lock = threading.Lock()
@@ -121,12 +86,12 @@ class GraphRunner:
 
     def __call__(self, arrays: Arrays, *constants: Hashable) -> NDArray[Any]:
         count = len(next(iter(arrays.values())))
-        if spare := (1 << (count - 1).bit_length()) - count:
+        if spare := padded_batch(count) - count:
             arrays = {name: np.concatenate([array, array[:1].repeat(spare, 0)]) for name, array in arrays.items()}
-        key = (constants, *((name, array.shape, array.dtype) for name, array in arrays.items()))
+        key = (constants, frozenset((name, array.shape, array.dtype) for name, array in arrays.items()))
         with self._lock, torch.inference_mode(), torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             if key not in self._graphs:
-                with self._capturing, _compiling(), enough_memory("use smaller batches (a server's --max-batch)"):
+                with self._capturing, substituted(self._substitutes), enough_memory(BATCH_ADVICE):
                     self._capture(key, arrays, constants)
             return self._graphs[key].replay(arrays, self._stream)[:count]
 
@@ -148,4 +113,13 @@ class GraphRunner:
             self._graphs.popitem()[1].graph.reset()
 
 
-Runner = EagerRunner | GraphRunner
+class Runner(Protocol):
+    @property
+    def fixed_shapes(self) -> bool:
+        """Whether a new input shape is costly, so that inputs should be padded to the usual ones."""
+        ...
+
+    def __call__(self, arrays: Arrays, *constants: Any) -> NDArray[Any]: ...
+
+
+NewRunner = Callable[[Program, torch.device], Runner]

@@ -1,4 +1,4 @@
-"""Linear layers whose weights are laid out once for the CPU's kernels, and not anew in every call.
+"""Linear layers and convolutions whose weights are laid out once for the CPU's kernels, and not anew in every call.
 
 That pays most where a layer sees few rows: with ten, rearranging a weight takes about as long as using it.
 """
@@ -23,15 +23,30 @@ class PackedLinear(nn.Module):
         return torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
 
 
+class PackedConv(nn.Module):
+    """As `PackedLinear`, for a convolution whose input has its channels last in memory."""
+
+    def __init__(self, conv: nn.Conv2d) -> None:
+        super().__init__()
+        self.geometry = (list(conv.padding), list(conv.stride), list(conv.dilation), conv.groups)
+        self.packed = torch.ops.mkldnn._reorder_convolution_weight(conv.weight.detach(), *self.geometry)
+        self.bias = conv.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.ops.mkldnn._convolution_pointwise(x, self.packed, self.bias, *self.geometry, "none", [], "")
+
+
 def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
     on_x86 = device.type == "cpu" and platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
     return on_x86 and (dtype == torch.float32 or has_bfloat16(device))
 
 
-def pack_linears(module: nn.Module, rows: int) -> None:
-    """Replaces each linear layer inside `module`, one at a time. `rows` is the usual number; any other works too."""
+def pack_weights(module: nn.Module, rows: int) -> None:
+    """Replaces each such layer inside `module`, one at a time. `rows` is the usual number; any other works too."""
     for name, child in module.named_children():
         if isinstance(child, nn.Linear):
             setattr(module, name, PackedLinear(child, rows))
+        elif isinstance(child, nn.Conv2d):
+            setattr(module, name, PackedConv(child))
         else:
-            pack_linears(child, rows)
+            pack_weights(child, rows)

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor, nn
 
+from flower_vla_ros.models.attention import aligned, hiding
 from flower_vla_ros.models.flower.config import FlowerConfig
 from flower_vla_ros.models.flower.layers import ContextProjection, FlowBlock, Mlp, RMSNorm, ScalarEmbedder, standardise
-from flower_vla_ros.models.flower.vlm import Encoded, Stack
+from flower_vla_ros.models.flower.stack import Stack
+from flower_vla_ros.models.flower.vlm import Encoded
 
 SHARED_ADALN = "shared"
 
@@ -110,7 +113,7 @@ class FlowTransformer(Stack):
         owners = spaces if self.config.adaln_per_space else [SHARED_ADALN]
         shared = _by_space(owners, active, lambda name, rows: self.adaln[name](rows))
         own = torch.stack([block.get_submodule("adaln")(active) for block in self.blocks])
-        return (own + shared).permute(2, 0, 1, 3).contiguous()
+        return rearrange(own + shared, "block b step d -> step block b d").contiguous()
 
     def drop_signal_layers(self) -> None:
         """From then on, `prepare` must be given its signals."""
@@ -127,7 +130,7 @@ class FlowTransformer(Stack):
         config, mask = self.config, encoded.mask
         context = self.cond_linear(self.cond_norm(encoded.features))
         # The pret variant adds its mask of zeros and ones to the logits, which hides nothing.
-        bias = (mask.log() if config.hides_padding else mask)[:, None, None]
+        bias = hiding(mask[:, None, None] == 0, mask.dtype) if config.hides_padding else aligned(mask[:, None, None])
         draws = len(times) // len(context)
         if signals is None:
             condition = self.global_condition(times, conditions)
@@ -136,7 +139,7 @@ class FlowTransformer(Stack):
             signals = self.signals(condition, conditions.spaces)
             if config.pooled_context == "readout" and config.variant == "pret":
                 # Its authors add in place, so the condition replaces the first context token.
-                rest, bias = _each_repeated(context[:, 1:], draws), _each_repeated(bias, draws)
+                rest, bias = _each_repeated(context[:, 1:], draws), aligned(_each_repeated(bias, draws))
                 contexts = (torch.cat([first, rest], 1) for first in condition.split(1, 1))
                 return [Step(signal, self._memory(own), bias) for signal, own in zip(signals, contexts, strict=True)]
         memory = self._memory(context)

@@ -4,6 +4,7 @@ import math
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor, nn
 
 from flower_vla_ros.models.flower.config import FlowerConfig, RmsForm
@@ -76,7 +77,7 @@ class Attention(nn.Module):
         """Inputs are [B, heads, length, head_width]. Without a bias it is causal."""
         dropout = self.attention_dropout if self.training else 0.0
         mixed = F.scaled_dot_product_attention(query, key, value, bias, dropout, is_causal=bias is None)
-        return self.dropout(self.proj(mixed.transpose(1, 2).flatten(2)))
+        return self.dropout(self.proj(rearrange(mixed, "b h step d -> b step (h d)")))
 
 
 class SelfAttention(Attention):
@@ -95,16 +96,18 @@ class SelfAttention(Attention):
             self.register_buffer("sin", sin)
 
     def rotate(self, x: Tensor) -> Tensor:
-        cos, sin = self.cos[: x.shape[2]], self.sin[: x.shape[2]]
+        """Applies the rotary position embedding to [B, step, query and key, heads, head_width]."""
+        cos, sin = (table[: x.shape[1], None, None] for table in (self.cos, self.sin))
         first, second = x.chunk(2, -1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+        return torch.cat([(first * cos).addcmul(second, sin, value=-1), (second * cos).addcmul(first, sin)], -1)
 
     def forward(self, x: Tensor) -> Tensor:
-        query, key, value = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind(0)
-        query, key = self.q_norm(query), self.k_norm(key)
-        if self.rotates:
-            query, key = self.rotate(query), self.rotate(key)
-        return self.attend(query, key, value, None)
+        qkv = rearrange(self.qkv(x), "b step (qkv h d) -> b step qkv h d", qkv=3, h=self.heads)
+        # Queries and keys are normalised and rotated together, and before the transposition that would force a copy.
+        gains = torch.stack([self.q_norm.weight, self.k_norm.weight])[:, None]
+        pair = rms_normalise(qkv, self.q_norm.form)[:, :, :2] * gains
+        query, key = rearrange(self.rotate(pair) if self.rotates else pair, "b step qk h d -> qk b h step d").unbind(0)
+        return self.attend(query, key, rearrange(qkv[:, :, 2], "b step h d -> b h step d"), None)
 
 
 class CrossAttention(Attention):
@@ -114,8 +117,8 @@ class CrossAttention(Attention):
 
     def forward(self, x: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
         # Consecutive rows that share an observation share its keys, as one longer run of queries.
-        query = self.q_proj(x).reshape(key.shape[0], -1, self.heads, self.head_width).transpose(1, 2)
-        return self.attend(self.q_norm(query), key, value, bias).reshape(x.shape)
+        query = self.q_norm(self.q_proj(x).view(len(key), -1, self.heads, self.head_width))
+        return self.attend(rearrange(query, "b step h d -> b h step d"), key, value, bias).view(x.shape)
 
 
 class ContextProjection(nn.Module):
@@ -123,15 +126,18 @@ class ContextProjection(nn.Module):
 
     def __init__(self, config: FlowerConfig) -> None:
         super().__init__()
-        self.layout = (2, config.layers, config.heads, config.width // config.heads)
+        self.blocks, self.heads = config.layers, config.heads
         self.form = config.rms_norm
         self.kv = nn.Linear(config.width, 2 * config.layers * config.width, bias=False)
-        self.k_norm = nn.Parameter(torch.ones(config.layers * self.layout[-1]))
+        self.k_norm = nn.Parameter(torch.ones(config.layers * config.width // config.heads))
 
     def forward(self, context: Tensor) -> list[tuple[Tensor, Tensor]]:
-        keys, values = self.kv(context).unflatten(-1, self.layout).permute(2, 3, 0, 4, 1, 5).unbind(0)
-        keys = rms_normalise(keys, self.form) * self.k_norm.view(len(keys), 1, 1, 1, -1)
-        return list(zip(keys.unbind(0), values.unbind(0), strict=True))
+        """Each block's keys and values, [B, heads, tokens, head_width]."""
+        layout = "b token (kv block h d) -> kv b token block h d"
+        keys, values = rearrange(self.kv(context), layout, kv=2, block=self.blocks, h=self.heads).unbind(0)
+        keys = rms_normalise(keys, self.form) * self.k_norm.view(self.blocks, 1, -1)
+        by_block = (rearrange(part, "b token block h d -> block b h token d").unbind(0) for part in (keys, values))
+        return list(zip(*by_block, strict=True))
 
 
 class FeedForward(nn.Module):
@@ -163,7 +169,7 @@ class FlowBlock(nn.Module):
     def forward(self, x: Tensor, signal: Tensor, memory: tuple[Tensor, Tensor] | None, bias: Tensor) -> Tensor:
         """`signal` [B, 6D] already includes this block's `adaln`, which the caller applies to all steps at once."""
         shift1, scale1, gate1, shift2, scale2, gate2 = signal[:, None].chunk(6, -1)
-        x = x + gate1 * self.self_attn(self.self_norm(x) * (1 + scale1) + shift1)
+        x = x.addcmul(gate1, self.self_attn(shift1.addcmul(self.self_norm(x), 1 + scale1)))
         if memory is not None:
             x = x + self.cross_attn(self.cross_norm(x), *memory, bias)
-        return x + gate2 * self.ffn(self.ffn_norm(x) * (1 + scale2) + shift2)
+        return x.addcmul(gate2, self.ffn(shift2.addcmul(self.ffn_norm(x), 1 + scale2)))

@@ -9,6 +9,7 @@ import torch
 from flower_vla_ros.common.config_files import validate
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.accel.malloc import weights_apart
+from flower_vla_ros.models.accel.tiers import check_options
 from flower_vla_ros.models.devices import AUTOMATIC, LOADING_ADVICE, choose_device, choose_dtype, enough_memory
 from flower_vla_ros.models.flower.checkpoint import (
     MANIFEST,
@@ -83,6 +84,7 @@ def load_flower(source: Source, device: str | None, dtype: str | None, settings:
     options = checked_options(Options, settings, "FLOWER")
     place = choose_device(device)
     precision = choose_dtype(dtype, place)
+    check_options(options, place)
     if checkpoint := open_own(source, options):
         entry, size_known = choose_entry(checkpoint, options), True
     else:
@@ -99,6 +101,5 @@ def load_flower(source: Source, device: str | None, dtype: str | None, settings:
         policy = FlowerPolicy(
             network, checkpoint.tokenizer, entry, truncate=options.truncate, image_size_known=size_known
         )
-        if options.fast:
-            accelerate(policy, large=not small, compiled=options.compile)
+        accelerate(policy, options, large=not small)
     return policy

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from flower_vla_ros.models.flower.config import FlowerConfig
 from flower_vla_ros.models.flower.flow import FlowConditioning, FlowTransformer
-from flower_vla_ros.models.flower.vlm import Encoded, Stack, VisionLanguageModel
+from flower_vla_ros.models.flower.stack import Stack
+from flower_vla_ros.models.flower.vlm import Encoded, VisionLanguageModel
 from flower_vla_ros.policy import Floats
 
 TimeSampler = Literal["uniform", "ln", "pi_zero"]

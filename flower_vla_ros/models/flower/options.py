@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from pydantic import Field, PositiveInt, field_validator
 
-from flower_vla_ros.common.config_files import StrictModel
+from flower_vla_ros.models.accel.tiers import TierOptions
 from flower_vla_ros.models.flower.config import MAX_SAMPLING_STEPS, RmsForm, Variant
 
 
-class Options(StrictModel):
+class Options(TierOptions):
     stats: str | None = None
     preset: str | None = None
     action_space: str | None = None
@@ -30,9 +30,6 @@ class Options(StrictModel):
     use_state: bool | None = None
     ema: bool = True
     truncate: bool = False
-
-    fast: bool = True
-    compile: bool | None = None
 
     @field_validator("stats", "flow_vector", mode="before")
     @classmethod

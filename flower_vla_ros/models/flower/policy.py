@@ -13,6 +13,7 @@ from torch import Tensor
 
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.accel.cuda_graphs import MAX_BATCH, Arrays, EagerRunner, Runner
+from flower_vla_ros.models.accel.tiers import FastPath
 from flower_vla_ros.models.flower.checkpoint import PolicyVariant, check_sequence
 from flower_vla_ros.models.flower.flow import FlowConditioning
 from flower_vla_ros.models.flower.network import FlowerNetwork, prefix_weights
@@ -68,6 +69,8 @@ class ChunkProgram:
 
 
 class FlowerPolicy(Policy):
+    fast_path: FastPath | None = None
+
     def __init__(
         self,
         network: FlowerNetwork,

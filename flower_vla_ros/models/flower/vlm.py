@@ -1,26 +1,26 @@
 """The half of Florence-2 that FLOWER keeps, from the native transformers layers: frames and tokens to features."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers.models.bart import modeling_bart as bart
 from transformers.models.florence2 import modeling_florence2 as florence
 
+from flower_vla_ros.models.attention import attend, hiding
 from flower_vla_ros.models.flower.config import FlowerConfig
+from flower_vla_ros.models.flower.stack import Stack
+from flower_vla_ros.models.flower.tower import VisionTower
 from flower_vla_ros.models.images import normalise
 
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
 POSITION_OFFSET = 2
 """BART never uses the first two rows of its position table."""
-_MASK_ALIGNMENT = 8
-"""CUDA's attention kernels take a mask whose rows are a multiple of this without copying it."""
 
 
 @dataclass(frozen=True)
@@ -38,59 +38,6 @@ class Encoded:
         blank = self.features.clone()
         blank[:, self.text_start if start is None else start :].zero_()
         return replace(self, features=torch.cat([self.features, blank]), mask=self.mask.repeat(2, 1))
-
-
-class Stack(nn.Module):
-    """A module whose blocks can be recomputed in the backward pass, to save memory."""
-
-    checkpointing = False
-
-    def run(self, block: Callable[..., Tensor], *inputs: Any) -> Tensor:
-        if self.checkpointing and torch.is_grad_enabled():
-            return checkpoint(block, *inputs, use_reentrant=False)
-        return block(*inputs)
-
-
-class WindowAttention(florence.Florence2VisionWindowAttention):
-    """Pads after `qkv` and crops before `proj`, which is exact: a zero cell's key and value are the bias.
-
-    The third stage pads 14 x 14 cells to 24 x 24, so this saves two thirds of both products there.
-    """
-
-    def forward(self, hidden_states: Tensor) -> Tensor:
-        _, height, width, _ = hidden_states.shape
-        rows, columns = -(-height // self.window_size), -(-width // self.window_size)
-        qkv = self.qkv(hidden_states)
-        mostly_padding = (height * width) ** 2 < rows * columns * self.window_size**4
-        return self.proj(self._all_at_once(qkv, columns) if mostly_padding else self._by_window(qkv, rows, columns))
-
-    def _by_window(self, qkv: Tensor, rows: int, columns: int) -> Tensor:
-        (batch, height, width, _), side = qkv.shape, self.window_size
-        if height % side or width % side:
-            padded = self.qkv.bias.to(qkv.dtype).repeat(batch, rows * side, columns * side, 1)
-            padded[:, :height, :width] = qkv
-            qkv = padded
-        windows = qkv.view(batch, rows, side, columns, side, -1).transpose(2, 3)
-        mixed = self._attend(windows.reshape(batch * rows * columns, side * side, -1), side * side)
-        grid = mixed.reshape(batch, rows, columns, side, side, -1).transpose(2, 3)
-        return grid.reshape(batch, rows * side, columns * side, -1)[:, :height, :width].flatten(1, 2)
-
-    def _all_at_once(self, qkv: Tensor, columns: int) -> Tensor:
-        """Masks each cell from other windows. Padding cells are all alike, so a few weighted ones stand for them."""
-        (batch, height, width, _), side = qkv.shape, self.window_size
-        cells = torch.arange(height * width, device=qkv.device)
-        window = cells // width // side * columns + cells % width // side
-        together = (window[:, None] == window).float()
-        spare = _MASK_ALIGNMENT - len(cells) % _MASK_ALIGNMENT
-        padding = (side * side - together.sum(1, keepdim=True)) / spare
-        mask = torch.cat([together, padding.expand(-1, spare)], 1).log().to(qkv.dtype)
-        tokens = torch.cat([qkv.flatten(1, 2), self.qkv.bias.to(qkv.dtype).expand(batch, spare, -1)], 1)
-        return self._attend(tokens, len(cells), mask).flatten(2)
-
-    def _attend(self, qkv: Tensor, queries: int, mask: Tensor | None = None) -> Tensor:
-        """[N, keys, 3C] to [N, queries, heads, C / heads]."""
-        query, key, value = qkv.unflatten(-1, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4).unbind(0)
-        return F.scaled_dot_product_attention(query[:, :, :queries], key, value, mask).transpose(1, 2)
 
 
 def _native_config(config: FlowerConfig) -> Any:
@@ -123,27 +70,16 @@ def _native_config(config: FlowerConfig) -> Any:
     return SimpleNamespace(vision_config=vision, text_config=text)
 
 
-class VisionTower(Stack):
-    def __init__(self, vision: Any, drop_path: float) -> None:
-        super().__init__()
-        paths = 2 * sum(vision.depths)
-        rates = (drop_path * index / (paths - 1) for index in range(paths))
-        self.convs = nn.ModuleList()
-        self.blocks = nn.ModuleList()
-        for stage, depth in enumerate(vision.depths):
-            blocks = [florence.Florence2VisionBlock(vision, stage, next(rates), next(rates)) for _ in range(depth)]
-            for block in blocks:
-                block.spatial_block.window_attn = WindowAttention(vision, stage)
-            self.convs.append(florence.Florence2VisionConvEmbed(vision, stage))
-            self.blocks.append(nn.ModuleList(blocks))
+class EncoderAttention(bart.BartAttention):
+    """BART's self-attention, through `attend`."""
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        """[N, 3, side, side] to [N, C, n, n]. With channels last in memory, no block has to transpose."""
-        for conv, blocks in zip(self.convs, self.blocks, strict=True):
-            pixels = conv(pixels)
-            for block in blocks.children():
-                pixels = self.run(block, pixels)
-        return pixels
+    def forward(self, hidden_states: Tensor, attention_mask: Tensor, **_: Any) -> Any:  # type: ignore[override]
+        query, key, value = (
+            rearrange(project(hidden_states), "b token (h d) -> b h token d", h=self.num_heads)
+            for project in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        mixed = attend(query, key, value, attention_mask, self.dropout if self.training else 0.0)
+        return self.out_proj(rearrange(mixed, "b h token d -> b token (h d)")), None
 
 
 class Encoder(Stack):
@@ -155,12 +91,14 @@ class Encoder(Stack):
         self.layernorm_embedding = nn.LayerNorm(sizes.width)
         self.dropout = nn.Dropout(config.dropout.encoder)
         self.layers = nn.ModuleList(bart.BartEncoderLayer(text) for _ in range(sizes.layers))
+        for layer in self.layers:
+            layer.self_attn = EncoderAttention(sizes.width, sizes.heads, config.dropout.encoder, config=text)
 
     def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
         # BartEncoder's own forward pass inspects the mask's values, which would wait for the GPU.
         positions = self.embed_positions.weight[POSITION_OFFSET : POSITION_OFFSET + tokens.shape[1]]
         hidden = self.dropout(self.layernorm_embedding(tokens + positions))
-        bias = mask.log()[:, None, None]
+        bias = hiding(mask[:, None, None] == 0, hidden.dtype)
         for layer in self.layers:
             hidden = self.run(layer, hidden, bias)
         return hidden

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.models.accel.cuda_graphs import EagerRunner, GraphRunner, Runner
+from flower_vla_ros.models.accel.cuda_graphs import EagerRunner, NewRunner, padded_batch
 from flower_vla_ros.models.openvla.network import OpenVlaNetwork
 from flower_vla_ros.models.openvla.preprocessing import Processor
 from flower_vla_ros.models.openvla.text import Ids
@@ -54,14 +54,16 @@ class Decoder:
         """False makes every pass that a wholly wrong draft would need, for the benchmark."""
         self.passes = 0
         """Of Llama, for the last batch."""
-        self._usual_length = math.ceil((network.config.patches + usual_tokens) / LENGTH_STEP) * LENGTH_STEP
-        self._lock = threading.Lock()
-        self.run_with(EagerRunner, self._usual_length)
+        self.usual_length = math.ceil((network.config.patches + usual_tokens) / LENGTH_STEP) * LENGTH_STEP
+        self.before_batch: Callable[[int, int], None] = lambda *_: None
+        """Is told the number of rows and the longest prompt's length, for the fast path's self-test."""
+        self._lock = threading.RLock()
+        self.run_with(EagerRunner)
 
-    def run_with(self, kind: type[EagerRunner] | type[GraphRunner], capacity: int | None = None) -> None:
+    def run_with(self, new_runner: NewRunner, capacity: int | None = None) -> None:
         """Starts afresh, with a cache of `capacity` positions. A graph holds its cache's address, so none is kept."""
-        self.program = PassProgram(self.network, self.processor, capacity or self._usual_length)
-        self.runner: Runner = kind(self.program, self.network.device)
+        self.program = PassProgram(self.network, self.processor, capacity or self.usual_length)
+        self.runner, self._new_runner = new_runner(self.program, self.network.device), new_runner
 
     def generate(self, views: Sequence[Image], prompts: Sequence[list[int]], count: int, draft: Ids | None) -> Ids:
         """[B, count] tokens. `draft` is a guess at them, which changes only the time; None decodes one by one."""
@@ -69,7 +71,9 @@ class Decoder:
         batches = []
         with self._lock:
             for start in range(0, len(views), rows):
-                first, positions, length = self._begin(views[start:][:rows], prompts[start:][:rows], count)
+                own = prompts[start:][:rows]
+                self.before_batch(len(own), max(map(len, own)))
+                first, positions, length = self._begin(views[start:][:rows], own, count)
                 tokens = np.zeros((len(first), count), np.int64)
                 tokens[:, 0], self.passes = first[:, 0, 0], 1
                 if draft is None:
@@ -80,12 +84,12 @@ class Decoder:
                 batches.append(tokens)
         return np.concatenate(batches)
 
-    def action_logits(self, view: Image, prompt: list[int], tokens: Ids) -> Floats:
-        """[tokens, bins]: at each of `tokens`, given those before it."""
+    def action_logits(self, views: Sequence[Image], prompts: Sequence[list[int]], tokens: Ids) -> Floats:
+        """[B, count, bins]: at each of `tokens`, [B, count], given those before it."""
         with self._lock:
-            first, positions, length = self._begin([view], [prompt], len(tokens))
-            rest = [self._extend(tokens[None, :-1], positions, length)] if len(tokens) > 1 else []
-        return np.concatenate([first, *rest], 1)[0, :, 1:]
+            first, positions, length = self._begin(views, prompts, tokens.shape[1])
+            rest = [self._extend(tokens[:, :-1], positions, length)] if tokens.shape[1] > 1 else []
+        return np.concatenate([first, *rest], 1)[..., 1:]
 
     def _length(self, prompts: Sequence[list[int]], count: int) -> int:
         """The cache's positions for each row. The last token is never fed back."""
@@ -95,15 +99,18 @@ class Decoder:
             raise FlowerError(
                 f"The prompt has {longest} tokens, and the model reads {longest - excess}. Shorten the instruction."
             )
-        if not self.runner.fixed_shapes:
-            return length
-        return self._usual_length if length <= self._usual_length else 1 << (length - 1).bit_length()
+        return self.graph_length(longest, count) if self.runner.fixed_shapes else length
+
+    def graph_length(self, prompt_length: int, count: int) -> int:
+        """The cache's length in the graphs that serve such a prompt."""
+        length = self.network.config.patches + prompt_length + count - 1
+        return self.usual_length if length <= self.usual_length else 1 << (length - 1).bit_length()
 
     def _begin(self, views: Sequence[Image], prompts: Sequence[list[int]], count: int) -> tuple[Floats, Ids, int]:
         """The first pass's output, the positions of the tokens that are fed back, and the cache's length."""
         length, patches = self._length(prompts, count), self.network.config.patches
-        if (needed := length << (len(views) - 1).bit_length()) > self.program.capacity:
-            self.run_with(type(self.runner), max(needed, BATCH_POSITIONS))
+        if (needed := length * padded_batch(len(views))) > self.program.capacity:
+            self.run_with(self._new_runner, max(needed, BATCH_POSITIONS))
         ids = np.array([prompt + [0] * (length - patches - len(prompt)) for prompt in prompts], np.int64)
         last = np.array([[patches + len(prompt) - 1] for prompt in prompts], np.int64)
         first = self.runner({"views": np.stack(views), "ids": ids, "positions": last}, "begin", length)

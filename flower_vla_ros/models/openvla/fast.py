@@ -1,32 +1,91 @@
 """Puts an OpenVLA policy on the fast path, and checks it against the plain one."""
 
-import numpy as np
+from collections.abc import Sequence
+from functools import partial
 
-from flower_vla_ros.models.accel.cuda_graphs import GraphRunner, can_capture, compile_blocks, should_compile
-from flower_vla_ros.models.accel.self_test import check_probe, probe_image
+import numpy as np
+from torch import nn
+
+from flower_vla_ros.models.accel.cuda_graphs import NewRunner, padded_batch
+from flower_vla_ros.models.accel.self_test import PROBES, Probe, SelfTest, Variation, other_images, probe_image
+from flower_vla_ros.models.accel.tiers import FastPath, Tier, TierOptions, log_choice
+from flower_vla_ros.models.openvla.decoding import Decoder
 from flower_vla_ros.models.openvla.policy import OpenVlaPolicy
 from flower_vla_ros.policy import Floats
 
-
-def _probe(policy: OpenVlaPolicy, image_seed: int, seed: int) -> Floats:
-    """Logits after given tokens, since rounding may tip a close choice and with it every later one."""
-    size, count = policy.spec.image_size, len(policy.spec.actions)
-    tokens = policy.action_tokens.encode(np.random.default_rng(seed).uniform(-1, 1, count))
-    prompt = policy.prompt_ids("lift the pot" + " up" * seed)
-    logits = policy.decoder.action_logits(probe_image(size, size, image_seed), prompt, tokens)
-    # bfloat16 rounds in proportion to the largest.
-    return logits / (np.abs(logits).max() or 1)
+_INSTRUCTION = "lift the pot"
 
 
-def accelerate(policy: OpenVlaPolicy, *, large: bool, compiled: bool | None) -> None:
-    network = policy.decoder.network
-    compiling = should_compile(network.device, large=large, compiled=compiled)
-    plain = fast = _probe(policy, image_seed=0, seed=0)
-    if can_capture(network.device):
-        if compiling:
-            compile_blocks(network.repeated_blocks())
-        policy.decoder.run_with(GraphRunner)
-        # Captured on other inputs, so that the comparison finds any that a replay fails to renew.
-        _probe(policy, image_seed=200, seed=2)
-        fast = _probe(policy, image_seed=0, seed=0)
-    check_probe(plain, fast, _probe(policy, image_seed=100, seed=0), network.dtype)
+def _logits(decoder: Decoder, probes: Sequence[Probe]) -> Floats:
+    """After given tokens, since rounding may tip a close choice and with it every later one."""
+    views, prompts = [probe["view"] for probe in probes], [probe["prompt"].tolist() for probe in probes]
+    return decoder.action_logits(views, prompts, np.stack([probe["tokens"] for probe in probes]))
+
+
+class OpenVlaFastPath(FastPath):
+    family = "OpenVLA"
+
+    def __init__(self, policy: OpenVlaPolicy, options: TierOptions, *, large: bool) -> None:
+        super().__init__(policy.decoder.network.device, policy.decoder.network.dtype, options, large=large)
+        self._policy, self._decoder = policy, policy.decoder
+
+    def blocks(self) -> list[nn.Module]:
+        return self._decoder.network.repeated_blocks()
+
+    def run_with(self, new_runner: NewRunner) -> None:
+        self._decoder.run_with(new_runner)
+
+    def before_batch(self, rows: int, prompt_length: int) -> None:
+        batch = padded_batch(rows)
+        self.check_once(self.shape(batch, prompt_length), partial(self.self_test, batch, prompt_length))
+
+    def shape(self, batch: int, prompt_length: int) -> tuple[int, int]:
+        """What decides a pair of graphs."""
+        return batch, self._decoder.graph_length(prompt_length, len(self._policy.spec.actions))
+
+    def self_test(self, batch: int, prompt_length: int) -> SelfTest:
+        decoder, count = self._decoder, len(self._policy.spec.actions)
+        probes = [self._probe(seed, prompt_length) for seed in range(PROBES)]
+        if self.tier is Tier.EAGER:
+            # There is nothing to compare, and on a CPU each pass takes seconds.
+            return SelfTest(partial(_logits, decoder), probes, None, [other_images("view")], self.dtype, [batch])
+        plain = Decoder(decoder.network, decoder.processor, prompt_length + count)
+        expected = np.concatenate([_logits(plain, [probe]) for probe in probes])
+        # bfloat16 rounds in proportion to the largest.
+        scale = np.abs(expected).max() or 1
+        settled = count // 2
+        other_draft = Variation(
+            lambda probe: {**probe, "tokens": np.r_[probe["tokens"][:settled], np.roll(probe["tokens"][settled:], 1)]},
+            alters=False,
+            fault="On a probe input the fast path lets a token see later ones, so it has lost its causal mask.",
+            rows=slice(settled + 1),
+        )
+        variations = [other_images("view"), other_draft]
+        return SelfTest(
+            lambda rows: _logits(decoder, rows) / scale, probes, expected / scale, variations, self.dtype, [batch]
+        )
+
+    def _probe(self, seed: int, prompt_length: int) -> Probe:
+        """The prompts' lengths differ only where that keeps them in one graph with a prompt of `prompt_length`."""
+        policy, random = self._policy, np.random.default_rng(seed)
+        size, count = policy.spec.image_size, len(policy.spec.actions)
+        if self.shape(1, shorter := max(prompt_length - seed, 1)) == self.shape(1, prompt_length):
+            prompt_length = shorter
+        start, *words = policy.prompt_ids(_INSTRUCTION)
+        prompt = np.r_[start, np.resize(np.roll(words, seed), prompt_length - 1)]
+        return {
+            "view": probe_image(size, size, seed),
+            "prompt": prompt,
+            "tokens": policy.action_tokens.encode(random.uniform(-1, 1, count)),
+        }
+
+
+def accelerate(policy: OpenVlaPolicy, options: TierOptions, *, large: bool) -> None:
+    decoder = policy.decoder
+    if not options.fast:
+        log_choice(OpenVlaFastPath.family, decoder.network.device, decoder.network.dtype, Tier.EAGER)
+        return
+    policy.fast_path = path = OpenVlaFastPath(policy, options, large=large)
+    prompt_length = len(policy.prompt_ids(_INSTRUCTION))
+    path.start(path.shape(1, prompt_length), path.self_test(1, prompt_length))
+    decoder.before_batch = path.before_batch

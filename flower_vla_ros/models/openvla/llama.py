@@ -4,8 +4,11 @@ from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor, nn
 
+from flower_vla_ros.models.accel.blocks import run_block
+from flower_vla_ros.models.attention import hiding
 from flower_vla_ros.models.openvla.config import LlamaConfig
 
 Cache = Sequence[tuple[Tensor, Tensor]]
@@ -49,7 +52,7 @@ class LlamaBlock(nn.Module):
         values: Tensor,
         continuing: tuple[Tensor, Tensor] | None,
     ) -> Tensor:
-        projected = self.qkv_proj(self.input_layernorm(x)).unflatten(-1, (-1, self.head_size)).transpose(1, 2)
+        projected = rearrange(self.qkv_proj(self.input_layernorm(x)), "b token (h d) -> b h token d", d=self.head_size)
         queries, new_keys, new_values = projected.split(self.heads, 1)
         queries, new_keys = _rotated(queries, cos, sin), _rotated(new_keys, cos, sin)
         grouped = self.heads[0] != self.heads[1]
@@ -63,7 +66,7 @@ class LlamaBlock(nn.Module):
             rows = torch.arange(len(x), device=x.device)[:, None]
             keys[rows, :, positions], values[rows, :, positions] = new_keys.transpose(1, 2), new_values.transpose(1, 2)
             mixed = F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=grouped)
-        x = x + self.o_proj(mixed.transpose(1, 2).flatten(2))
+        x = x + self.o_proj(rearrange(mixed, "b h token d -> b token (h d)"))
         gate, up = self.gate_up_proj(self.post_attention_layernorm(x)).chunk(2, -1)
         return x + self.down_proj(F.silu(gate) * up)
 
@@ -85,14 +88,13 @@ class Llama(nn.Module):
         if positions is None:
             positions = every[None]
         else:
-            later = every > positions[:, None, :, None]
-            continuing = positions, x.new_zeros(later.shape).masked_fill(later, -torch.inf)
+            continuing = positions, hiding(every > positions[:, None, :, None], x.dtype)
         size = self.config.head_size
         frequencies = 1 / self.config.rope_theta ** (torch.arange(0, size, 2, device=x.device).float() / size)
         angles = positions[:, None, :, None] * frequencies
         cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
         for layer, (keys, values) in zip(self.layers, cache, strict=True):
-            x = layer(x, cos, sin, keys, values, continuing)
+            x = run_block(layer, x, cos, sin, keys, values, continuing)
         return x
 
     def logits(self, x: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from pydantic import RootModel
 
 from flower_vla_ros.common.config_files import read_json, validate
 from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.models.accel.tiers import check_options
 from flower_vla_ros.models.devices import AUTOMATIC, LOADING_ADVICE, choose_device, choose_dtype, enough_memory
 from flower_vla_ros.models.io.hub import Source
 from flower_vla_ros.models.io.weights import is_small
@@ -51,8 +52,11 @@ def _check_parts(source: Source, config: OpenVlaConfig, processor: Processor, fi
 @enough_memory(LOADING_ADVICE)
 def load_openvla(source: Source, device: str | None, dtype: str | None, settings: dict[str, Any]) -> OpenVlaPolicy:
     options = checked_options(Options, settings, "OpenVLA")
+    if options.kernels:
+        raise FlowerError("kernels is true, but only FLOWER has fused kernels, and this is OpenVLA. Omit it.")
     place = choose_device(device)
     precision = choose_dtype(dtype, place)
+    check_options(options, place)
     files.check_kind(source)
     source.fetch(files.PROCESSOR, files.STATISTICS)
     folder = source.folder
@@ -71,6 +75,5 @@ def load_openvla(source: Source, device: str | None, dtype: str | None, settings
     )
     decoder = Decoder(network, processor, len(empty_prompt) + USUAL_INSTRUCTION_TOKENS + len(entry.spec.actions))
     policy = OpenVlaPolicy(decoder, tokenizer, catalogue, entry)
-    if options.fast:
-        accelerate(policy, large=not small, compiled=options.compile)
+    accelerate(policy, options, large=not small)
     return policy

@@ -7,6 +7,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from flower_vla_ros.errors import NoActionError
+from flower_vla_ros.models.accel.tiers import FastPath
 from flower_vla_ros.models.openvla.decoding import Decoder
 from flower_vla_ros.models.openvla.policy_spec import Catalogue, PolicyVariant
 from flower_vla_ros.models.openvla.preprocessing import evaluation_steps
@@ -24,6 +25,8 @@ from flower_vla_ros.policy import (
 
 
 class OpenVlaPolicy(Policy):
+    fast_path: FastPath | None = None
+
     def __init__(self, decoder: Decoder, tokenizer: Tokenizer, catalogue: Catalogue, entry: PolicyVariant) -> None:
         self.decoder, self.tokenizer, self.entry, self._catalogue = decoder, tokenizer, entry, catalogue
         # Its own steps, and Pillow's resize, must start from the whole frame to give the authors' pixels.

@@ -9,6 +9,7 @@ from pydantic import ConfigDict, Field, PositiveFloat, field_validator
 
 from flower_vla_ros.common.config_files import StrictModel, validate
 from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.models.accel.tiers import TierOptions
 from flower_vla_ros.models.action_conventions import EEF_NAMES, SPACE_BY_LENGTH
 from flower_vla_ros.models.openvla import presets
 from flower_vla_ros.models.openvla.preprocessing import Step
@@ -17,7 +18,7 @@ from flower_vla_ros.models.statistics import Percentiles, Statistics, read_stati
 from flower_vla_ros.policy import Dimension, PolicySpec
 
 
-class Options(StrictModel):
+class Options(TierOptions):
     """The keyword options of `load_policy` for OpenVLA. None leaves a setting as the checkpoint has it."""
 
     stats: str | None = None
@@ -26,8 +27,6 @@ class Options(StrictModel):
     frequency: PositiveFloat | None = None
     prompt: str | None = None
     image_steps: tuple[Step, ...] | None = None
-    fast: bool = True
-    compile: bool | None = None
 
     @field_validator("stats", mode="before")
     @classmethod

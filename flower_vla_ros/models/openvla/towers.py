@@ -4,8 +4,10 @@ from collections import OrderedDict
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor, nn
 
+from flower_vla_ros.models.accel.blocks import run_block
 from flower_vla_ros.models.openvla.config import TOWER_HEADS, TowerConfig
 
 
@@ -29,8 +31,8 @@ class Attention(nn.Module):
         self.qkv, self.proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        queries, keys, values = self.qkv(x).unflatten(-1, (3, TOWER_HEADS, -1)).permute(2, 0, 3, 1, 4)
-        return self.proj(F.scaled_dot_product_attention(queries, keys, values).transpose(1, 2).flatten(2))
+        qkv = rearrange(self.qkv(x), "b token (qkv h d) -> qkv b h token d", qkv=3, h=TOWER_HEADS)
+        return self.proj(rearrange(F.scaled_dot_product_attention(*qkv.unbind(0)), "b h token d -> b token (h d)"))
 
 
 def mlp(*widths: int, activation: type[nn.Module] = nn.GELU) -> nn.Sequential:
@@ -72,10 +74,10 @@ class Tower(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         """[B, 3, side, side] to [B, patches, width], with no final norm."""
-        patches = self.patch_embed["proj"](pixels).flatten(2).transpose(1, 2) + self.pos_embed
+        patches = rearrange(self.patch_embed["proj"](pixels), "b c y x -> b (y x) c") + self.pos_embed
         prefix = [token.expand(len(pixels), -1, -1) for token in (self.cls_token, self.reg_token) if token is not None]
         # Contiguous, so that the first block shares the others' compiled code.
         x = torch.cat([*prefix, patches], 1).contiguous()
         for block in self.blocks:
-            x = block(x)
+            x = run_block(block, x)
         return x[:, -patches.shape[1] :]
