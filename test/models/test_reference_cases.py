@@ -12,7 +12,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from support import seeded_weights
-from support.reference_cases import DATA, MANIFESTS, Case, write_published
+from support.reference_cases import ACTIONS, BFLOAT16, BFLOAT16_CASES, DATA, FEATURES, MANIFESTS, Case, write_published
 
 from flower_vla_ros import FlowerError, load_policy
 from flower_vla_ros.models.flower.config import PUBLISHED_HEADS
@@ -25,10 +25,8 @@ from flower_vla_ros.models.flower.vlm import CLIP_MEAN, CLIP_STD
 from flower_vla_ros.models.images import normalise, resize
 from flower_vla_ros.models.io.hub import download
 
-ACTIONS, FEATURES, BFLOAT16 = 2e-5, 1e-4, 0.03
 CASES = [pytest.param(name, marks=[pytest.mark.full_size] * name.startswith("full")) for name in MANIFESTS]
 INPUTS = ("rope_", "freq", "action_type", "text_mask", "proprio", "input_ids", "noise", "loss_t", "loss_n", "loss_u")
-BFLOAT16_CASES = ["tiny_calvin_libero", "tiny_pret_two_frames_two_views", "tiny_pret_cfg_112"]
 
 
 @cache

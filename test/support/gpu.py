@@ -5,6 +5,16 @@ import pytest
 from numpy.testing import assert_allclose
 from support.null_gpu import CARD
 
+from flower_vla_ros import load_policy
+from flower_vla_ros.models.accel.tiers import Tier
+
+TIERS = {
+    "kernels": (Tier.KERNELS, {"kernels": True}),
+    "compiled": (Tier.COMPILED, {"compile": True}),
+    "graph": (Tier.GRAPH, {"compile": False}),
+    "eager": (Tier.EAGER, {"fast": False}),
+}
+
 
 def assert_values(found, expected, tolerance):
     """Ends the test on the stand-in, so call it after everything that should be rehearsed."""
@@ -12,3 +22,11 @@ def assert_values(found, expected, tolerance):
     if CARD:
         pytest.skip("it ran up to its comparison, but the stand-in GPU computes no values")
     assert_allclose(found, expected, rtol=0, atol=tolerance)
+
+
+def load_on_tier(checkpoint, name, **options):
+    """Fails if the policy has had to step down."""
+    tier, chosen = TIERS[name]
+    policy = load_policy(checkpoint, **options | {"device": "cuda"} | chosen)
+    assert (policy.fast_path.tier if policy.fast_path else Tier.EAGER) is tier
+    return policy

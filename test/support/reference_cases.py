@@ -18,6 +18,9 @@ from flower_vla_ros.policy import Observation
 
 DATA = Path(__file__).parents[1] / "fixtures" / "flower"
 MANIFESTS = json.loads((DATA / "cases.json").read_text())
+ACTIONS, FEATURES, BFLOAT16 = 2e-5, 1e-4, 0.03
+"""The tolerances: of actions and of features in float32, and of actions in bfloat16."""
+BFLOAT16_CASES = ["tiny_calvin_libero", "tiny_pret_two_frames_two_views", "tiny_pret_cfg_112"]
 LAYOUTS = ("published", "pret_pt", "accelerate", "save_model", "lightning")
 SHARED = "vlm.language_model.model.shared.weight"
 TWIN = "vlm.language_model.model.encoder.embed_tokens.weight"

@@ -1,6 +1,7 @@
 """The stand-in's Python half. Each process under launcher.py applies these patches as it imports their modules."""
 
 import ctypes
+import os
 import sys
 import warnings
 from dataclasses import replace
@@ -63,6 +64,8 @@ def shorten_autotuning(module):
 
 def expect_zeros(module):
     """The self-test makes all its runs, but no input can alter an output."""
+    if os.environ.get("NULL_GPU_FAULT"):
+        return  # The model will run on the CPU, with real values.
     check = module.SelfTest.check
     module.SelfTest.check = lambda test: check(
         replace(test, variations=[replace(variation, alters=False) for variation in test.variations])
