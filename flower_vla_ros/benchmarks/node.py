@@ -9,6 +9,7 @@ import time
 from array import array
 from bisect import bisect
 from collections.abc import Callable, Sequence
+from itertools import cycle
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,7 @@ from flower_vla_ros.sim.mujoco.world import STEP_NS, World
 from flower_vla_ros.sim.tasks import TASKS, draw_layout, episode_random
 
 _TASK = TASKS["bimanual-pick"]
+_DISTINCT_FRAMES = 11
 _CAMERA_RATE_HZ = 30
 _TURN_RAD_S = 0.1
 _PATIENCE_S = 300
@@ -84,6 +86,13 @@ def _run_node(robot: Path, checkpoint: Path, options: dict[str, Any], durations:
     run_node(given, lambda _: policy, ["--ros-args", "--log-level", "error"])
 
 
+def _frame(pixels: Any, *, jpeg: bool) -> Any:
+    if jpeg:
+        return CompressedImage(format="jpeg", data=array("B", cv2.imencode(".jpg", pixels)[1].tobytes()))
+    height, width, _ = pixels.shape
+    return Image(height=height, width=width, encoding="rgb8", step=3 * width, data=array("B", pixels.tobytes()))
+
+
 class _Robot(Node):
     """Times are wall-clock seconds, as the stamps are."""
 
@@ -99,12 +108,10 @@ class _Robot(Node):
         width, height = settings.camera_width, settings.camera_height
         texture = np.random.default_rng(0).integers(0, 256, (height // 8 + 1, width // 8 + 1, 3), np.uint8)
         pixels = cv2.resize(texture, (width, height))
-        if settings.jpeg:
-            self._frame = CompressedImage(format="jpeg", data=array("B", cv2.imencode(".jpg", pixels)[1].tobytes()))
-        else:
-            data = array("B", pixels.tobytes())
-            self._frame = Image(height=height, width=width, encoding="rgb8", step=3 * width, data=data)
-        self._cameras = [self.create_publisher(type(self._frame), c.topic, 2) for c in profile.cameras.values()]
+        # The node stops if a picture never changes while the base turns.
+        frames = [_frame(np.roll(pixels, shift, axis=1), jpeg=settings.jpeg) for shift in range(_DISTINCT_FRAMES)]
+        self._frames = cycle(frames)
+        self._cameras = [self.create_publisher(type(frames[0]), c.topic, 2) for c in profile.cameras.values()]
         self._joints = self.create_publisher(JointState, profile.joint_states[0].topic, 2)
         self._start: Any = self.create_client(Trigger, "flower_vla/start")
         self.create_subscription(Twist, "cmd_vel", self._on_command, 10)
@@ -157,12 +164,13 @@ class _Robot(Node):
 
     def _sense(self) -> None:
         joints = JointState(name=_TASK.robot.joints, position=self._world.joint_positions.tolist())
-        joints.header.stamp = self._frame.header.stamp = self.get_clock().now().to_msg()
+        frame = next(self._frames)
+        joints.header.stamp = frame.header.stamp = self.get_clock().now().to_msg()
         self._joints.publish(joints)
         if self.filming:
             self.frame_s = stamp_ns(joints) / 1e9
             for camera in self._cameras:
-                camera.publish(self._frame)
+                camera.publish(frame)
 
     def _on_command(self, message: Any) -> None:
         self.commands.append((time.time(), message.angular.z))

@@ -20,7 +20,12 @@ class Code(Enum):
     INPUT_INVALID = "input_invalid"
     CLOCK_MISMATCH = "clock_mismatch"
     CLOCK_SILENT = "clock_silent"
+    INPUT_UNSETTLED = "input_unsettled"
     JOINT_JUMP = "joint_jump"
+    POSE_JUMP = "pose_jump"
+    RIVAL_SENSOR = "rival_sensor"
+    CAMERA_FROZEN = "camera_frozen"
+    CAMERA_BLACK = "camera_black"
     LOCKSTEP = "lockstep"
 
     # The robot and its operator.
@@ -40,6 +45,10 @@ class Code(Enum):
 
 
 _NOT_FAULTS = (Code.NOT_STARTED, Code.LOADING, Code.STOP, Code.EMERGENCY_STOP, Code.SHUTDOWN, Code.CONNECTION_LOST)
+
+JUMPS = (Code.JOINT_JUMP, Code.POSE_JUMP)
+DISAGREEMENTS = (*JUMPS, Code.RIVAL_SENSOR)
+"""After one of these, it is not known where the robot is."""
 
 
 @dataclass(frozen=True)

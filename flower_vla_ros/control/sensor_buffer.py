@@ -1,47 +1,62 @@
-"""Buffers stamped inputs, pairs them into an observation, and says when one is stale."""
+"""Buffers stamped inputs, pairs them into an observation, and says when one is stale or can't be believed."""
 
 import math
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from flower_vla_ros.control.causes import Code, StopCause
+from flower_vla_ros.control.monitors.agreement import (
+    AgreementMonitor,
+    Bounds,
+    angle_between,
+    joint_bounds,
+    joint_distance,
+)
+from flower_vla_ros.control.monitors.pictures import PictureMonitor
 from flower_vla_ros.policy import Floats, Image, Observation
 from flower_vla_ros.robots.action_map import ActionMap
-from flower_vla_ros.robots.channels import Values
+from flower_vla_ros.robots.channels import BASE, Values
 from flower_vla_ros.robots.pose import Pose
 from flower_vla_ros.robots.profile import Profile
-from flower_vla_ros.robots.robot_model import JointLimits
+from flower_vla_ros.robots.robot_model import JointLimits, full_turns
 
 T = TypeVar("T")
 Frame = Callable[[], Image]
 """A camera frame that is decoded when it is called, so that unused frames cost nothing."""
 
 _CLOCK_MISMATCH_NS = 3600 * 10**9
+_SKEW_FADE = 0.02
+"""How fast a publisher's clock is believed to come back to ours, in seconds per second."""
+_RAD_PER_M = 4.0
 
 
 class StampedBuffer(Generic[T]):
     """The recent values of one input."""
 
-    def __init__(self, label: str, profile: Profile, history_ns: int = 0) -> None:
-        self.label = label
+    def __init__(self, label: str, profile: Profile, history_ns: int = 0, *, simulated: bool = False) -> None:
+        """In a simulation all share one clock, so a stamp that is ahead of it has only overtaken /clock."""
+        self.label, self._simulated = label, simulated
         self._use_header = profile.stamps == "header"
         self._max_age_ns = round(profile.safety.max_input_age_s * 1e9)
         self._keep_ns = history_ns + self._max_age_ns
         self.stamps: deque[int] = deque()
         self.values: deque[T] = deque()
-        self._last_header_ns = 0
+        self._last_header_ns = self._accepted_ns = self._ahead_ns = 0
+        self._first_ns = self._count = 0
+        self._settle_s = profile.safety.settle_s
         self._rejection: StopCause | None = None
 
     def clear(self) -> None:
         self.stamps.clear()
         self.values.clear()
-        self._last_header_ns, self._rejection = 0, None
+        self._last_header_ns, self._rejection, self._ahead_ns, self._count = 0, None, 0, 0
 
     def reject(self, message: str, code: Code = Code.INPUT_INVALID) -> None:
         """Records why a message was unusable. That becomes a problem only if no good message follows in time."""
@@ -52,14 +67,18 @@ class StampedBuffer(Generic[T]):
         repeated = header_ns == self._last_header_ns != 0
         self._last_header_ns = header_ns
         stamp_ns = header_ns if self._use_header and header_ns else now_ns
+        skewed = abs(now_ns - stamp_ns) > self._max_age_ns
+        self._observe(value, now_ns if skewed else stamp_ns, now_ns)
         if repeated:
             self.reject(f"{self.label} is frozen: it repeats one stamp. Restart its driver.", Code.INPUT_FROZEN)
-        elif abs(now_ns - stamp_ns) > self._max_age_ns:
+        elif skewed:
             self.reject(self._skew(stamp_ns - now_ns), Code.CLOCK_MISMATCH)
-        elif self.stamps and stamp_ns <= self.stamps[-1]:
+        elif self.stamps and stamp_ns <= self._accepted_ns:
             self.reject(f"{self.label} has stamps that don't advance. Make sure that it has only one publisher.")
         else:
-            self._rejection = None
+            stamp_ns = self._on_our_clock(stamp_ns, now_ns)
+            self._rejection, self._count = None, self._count + 1
+            self._first_ns = self._first_ns if self.stamps else stamp_ns
             self.stamps.append(stamp_ns)
             self.values.append(value)
             while len(self.stamps) > 1 and self.stamps[1] < stamp_ns - self._keep_ns:
@@ -84,6 +103,26 @@ class StampedBuffer(Generic[T]):
             return self._rejection or StopCause(Code.INPUT_STALE, message, self.label)
         return None
 
+    def unsettled(self) -> StopCause | None:
+        """Why there are too few values to tell whether they agree."""
+        if self._count > 2 and self.stamps[-1] - self._first_ns >= self._settle_s * 1e9:
+            return None
+        message = (
+            f"{self.label} has not yet been measured for safety.settle_s, {self._settle_s:g} s. Try again in a moment."
+        )
+        return StopCause(Code.INPUT_UNSETTLED, message, self.label)
+
+    def _observe(self, value: T, stamp_ns: int, now_ns: int) -> None:
+        """Sees every value, also one that is then rejected for its stamp."""
+
+    def _on_our_clock(self, stamp_ns: int, now_ns: int) -> int:
+        """Nothing arrives before it is measured, so a stamp in the future shows how far its clock is ahead."""
+        elapsed_ns, self._accepted_ns = stamp_ns - self._accepted_ns, stamp_ns
+        if self._simulated:
+            return stamp_ns
+        self._ahead_ns = max(stamp_ns - now_ns, self._ahead_ns - round(_SKEW_FADE * abs(elapsed_ns)), 0)
+        return max(stamp_ns - self._ahead_ns, self.stamps[-1] + 1 if self.stamps else 0)
+
     def _skew(self, skew_ns: int) -> str:
         found = (
             f"{self.label} is stamped {abs(skew_ns) / 1e9:.2f} s {'ahead of' if skew_ns > 0 else 'behind'} this node"
@@ -96,6 +135,41 @@ class StampedBuffer(Generic[T]):
         return (
             f"{found}. Synchronise the computers' clocks, check use_sim_time, or set `stamps: receive` in the profile."
         )
+
+
+class JointBuffer(StampedBuffer[float]):
+    def __init__(self, name: str, profile: Profile, *, simulated: bool) -> None:
+        topics = " or ".join(source.topic for source in profile.joint_states)
+        super().__init__(f"Joint {name} on {topics}", profile, simulated=simulated)
+        bounds = joint_bounds(profile, name)
+        self.monitor = AgreementMonitor(self.label, profile, Code.JOINT_JUMP, bounds, joint_distance(None))
+
+    def problem(self, now_ns: int) -> StopCause | None:
+        return self.monitor.problem(now_ns) or super().problem(now_ns)
+
+    def _observe(self, value: float, stamp_ns: int, now_ns: int) -> None:
+        self.monitor.observe(value, stamp_ns, now_ns)
+
+
+class PoseBuffer(StampedBuffer[Pose]):
+    def __init__(self, profile: Profile, *, simulated: bool) -> None:
+        effector = profile.end_effector
+        super().__init__(f"The end-effector pose on {effector and effector.pose_topic}", profile, simulated=simulated)
+        parts = (("m", effector.linear, math.dist), ("rad", effector.angular, angle_between)) if effector else ()
+        self.monitors: list[AgreementMonitor[Any]] = [
+            AgreementMonitor(
+                self.label, profile, Code.POSE_JUMP, Bounds.of(profile.safety, unit, rates.max_velocity, unit), distance
+            )
+            for unit, rates, distance in parts
+        ]
+
+    def problem(self, now_ns: int) -> StopCause | None:
+        problems = (monitor.problem(now_ns) for monitor in self.monitors)
+        return next(filter(None, problems), None) or super().problem(now_ns)
+
+    def _observe(self, value: Pose, stamp_ns: int, now_ns: int) -> None:
+        for monitor, part in zip(self.monitors, (value.position, value.orientation.as_quat()), strict=False):
+            monitor.observe(part.tolist(), stamp_ns, now_ns)
 
 
 @dataclass(frozen=True)
@@ -120,20 +194,41 @@ class Snapshot:
 class SensorBuffer:
     """The recent values of all sensors. Live topics and recordings both use it, so both select the same frames."""
 
-    def __init__(self, profile: Profile, mapping: ActionMap | None) -> None:
-        self._mapping = mapping
+    def __init__(self, profile: Profile, mapping: ActionMap | None, *, simulated: bool = False) -> None:
+        self._profile, self._mapping = profile, mapping
         roles = mapping.spec.cameras if mapping else tuple(profile.cameras)
         history_ns = (mapping.spec.frames - 1) * mapping.step_ns if mapping else 0
         self.cameras: dict[str, StampedBuffer[Frame]] = {
-            role: StampedBuffer(f"Camera {role} on {profile.cameras[role].topic}", profile, history_ns)
+            role: StampedBuffer(
+                f"Camera {role} on {profile.cameras[role].topic}", profile, history_ns, simulated=simulated
+            )
             for role in roles
         }
-        topics = " or ".join(source.topic for source in profile.joint_states)
-        self.joints: dict[str, StampedBuffer[float]] = {
-            name: StampedBuffer(f"Joint {name} on {topics}", profile) for name in profile.measured_joints
+        self._pictures = {
+            role: PictureMonitor(camera.label, profile.safety, simulated=simulated)
+            for role, camera in self.cameras.items()
         }
-        pose_topic = profile.end_effector and profile.end_effector.pose_topic
-        self.pose: StampedBuffer[Pose] = StampedBuffer(f"The end-effector pose on {pose_topic}", profile)
+        self.joints = {name: JointBuffer(name, profile, simulated=simulated) for name in profile.measured_joints}
+        self.pose = PoseBuffer(profile, simulated=simulated)
+        self._agreement = [*(joint.monitor for joint in self.joints.values()), *self.pose.monitors]
+        self._driven = [0.0] * len(BASE)
+        self.describe_joints(full_turns(profile, {}), {})
+
+    def describe_joints(self, turns: Mapping[str, float], limits: Mapping[str, JointLimits]) -> None:
+        """Says which joints are continuous, and how fast each may move."""
+        for name in self._profile.joints:
+            monitor, velocity = self.joints[name].monitor, limits[name].rates.max_velocity if name in limits else None
+            monitor.bounds = joint_bounds(self._profile, name, velocity)
+            monitor.distance = joint_distance(turns.get(name))
+
+    def look_at(self, role: str, picture: Frame, now_ns: int) -> None:
+        """Checks that a live camera's picture is neither frozen nor black. Most calls don't decode it."""
+        self._pictures[role].observe(picture, self._posture, now_ns)
+
+    def add_base_motion(self, command: Values, elapsed_s: float) -> None:
+        """A base's motion is not measured, so its commands stand in for that."""
+        for index, name in enumerate(BASE):
+            self._driven[index] += abs(command.get(name, 0.0)) * elapsed_s
 
     def add_joints(self, positions: Mapping[str, float], header_ns: int, now_ns: int) -> None:
         for name, position in positions.items():
@@ -143,24 +238,37 @@ class SensorBuffer:
                 else:
                     timeline.reject(f"{timeline.label} has the position {position}. Check its driver.")
 
-    def jumped_joint(self, names: Iterable[str], limits: Mapping[str, JointLimits]) -> str | None:
-        """One of `names` whose last two positions are too far apart to be motion."""
-        for name in names:
-            if name in limits and len((timeline := self.joints[name]).stamps) > 1:
-                rates, elapsed_s = limits[name].rates, (timeline.stamps[-1] - timeline.stamps[-2]) / 1e9
-                if abs(timeline.values[-1] - timeline.values[-2]) > rates.lead + 2 * rates.max_velocity * elapsed_s:
-                    return name
-        return None
-
-    def clear(self) -> None:
+    def clear(self, *, keep_monitors: bool = False) -> None:
         timelines: list[StampedBuffer[Any]] = [*self.cameras.values(), *self.joints.values(), self.pose]
         for timeline in timelines:
             timeline.clear()
+        if not keep_monitors:
+            self.clear_monitors()
 
-    def problem(self, now_ns: int, *, cameras: bool = True, pose: bool = False) -> StopCause | None:
-        needed: list[StampedBuffer[Any]] = [*self.joints.values(), *(self.cameras.values() if cameras else ())]
-        problems = (timeline.problem(now_ns) for timeline in needed + [self.pose] * pose)
+    def clear_monitors(self) -> None:
+        for monitor in self._agreement:
+            monitor.clear()
+        for picture in self._pictures.values():
+            picture.clear()
+
+    def problem(
+        self, now_ns: int, *, cameras: bool = True, pose: bool = False, settled: bool = False
+    ) -> StopCause | None:
+        """Why the inputs can't be used. With `settled`, the joints and the pose also need a history that agrees."""
+        states: list[StampedBuffer[Any]] = [*self.joints.values(), *[self.pose] * pose]
+        problems = chain(
+            (timeline.problem(now_ns) for timeline in states),
+            (self.camera_problem(role, now_ns) for role in self.cameras if cameras),
+            (timeline.unsettled() for timeline in states if settled),
+        )
         return next(filter(None, problems), None)
+
+    def disagreement(self, now_ns: int) -> StopCause | None:
+        """Why it is not known where the robot is, although it is being measured."""
+        return next(filter(None, (monitor.problem(now_ns) for monitor in self._agreement)), None)
+
+    def camera_problem(self, role: str, now_ns: int) -> StopCause | None:
+        return self.cameras[role].problem(now_ns) or self._pictures[role].problem(self._pictures.values())
 
     def positions(self) -> Values:
         """The newest position of each joint."""
@@ -181,3 +289,13 @@ class SensorBuffer:
         frames = {role: tuple(map(timeline.nearest, moments)) for role, timeline in self.cameras.items()}
         positions = {name: timeline.nearest(stamp_ns) for name, timeline in self.joints.items()}
         return Snapshot(stamp_ns, frames, self._mapping.state(positions))
+
+    def _posture(self) -> Floats | None:
+        if not all(self.joints[name].values for name in self._profile.joints):
+            return None
+        joints = [
+            self.joints[name].values[-1] / joint.per_si * (1 if joint.si_unit == "rad" else _RAD_PER_M)
+            for name, joint in self._profile.joints.items()
+        ]
+        tip = self.pose.values[-1].position * _RAD_PER_M if self.pose.values else ()
+        return np.array([*joints, *tip, *self._driven])

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from flower_vla_ros.control.causes import STOP_REQUESTED, Code, StopCause
+from flower_vla_ros.control.causes import DISAGREEMENTS, JUMPS, STOP_REQUESTED, Code, StopCause
 from flower_vla_ros.control.clock import Now
 from flower_vla_ros.control.description import Description
 from flower_vla_ros.control.grasp_memory import GraspMemory
@@ -66,6 +66,8 @@ class Supervisor:
         self.profile, self._schedule, self._simulated = profile, schedule or Schedule(), simulated
         self._period_ns = round(profile.period_s * 1e9)
         self._max_input_age_ns = profile.safety.max_input_age_s * 1e9
+        self._refill_ns = self._max_input_age_ns + profile.safety.settle_s * 1e9
+        self._in_lockstep = simulated_delay_s is not None
         self._machine = StateMachine(autostart=autostart)
         self.interlocks = Interlocks(profile)
         self.inference = Inference(
@@ -85,7 +87,7 @@ class Supervisor:
         self.mapping: ActionMap | None = None
         self.scheduler: Scheduler | None = None
         self.channels = profile.teleop_channels
-        self.sensors = SensorBuffer(profile, None)
+        self.sensors = SensorBuffer(profile, None, simulated=simulated)
         self.description = Description(profile, self.channels)
         self.policy_version = 0
         """Counts the calls of `set_policy`. When it changes, other cameras and outputs may be needed."""
@@ -172,7 +174,9 @@ class Supervisor:
             return problem
         effector = self.profile.end_effector
         pose = bool(effector and effector.pose_topic and CARTESIAN.intersection(self._driven(authority)))
-        return self.sensors.problem(now.ros_ns, cameras=authority == "policy", pose=pose)
+        # A simulator in lockstep sends no second measurement until the first is answered, and a reset one is believed.
+        settled = not (self._in_lockstep or (self._simulated and self.authority != "stopped"))
+        return self.sensors.problem(now.ros_ns, cameras=authority == "policy", pose=pose, settled=settled)
 
     def start_problem(self, authority: Authority, now: Now) -> StopCause | None:
         """Why `authority` may not be given control. Only a person may start with the robot outside its limits."""
@@ -199,11 +203,11 @@ class Supervisor:
         stopped = replace(target, cause=cause) if isinstance(target, Loading) else Stopped(cause)
         self._transition(stopped, position_lost=position_lost)
 
-    def reset(self, now: Now) -> None:
+    def reset(self, now: Now, *, keep_monitors: bool = False) -> None:
         """Forgets the frames and the plan. Whoever is in control carries on from where the robot is next measured."""
         target = self._machine.target if self.cause else Waiting(self.authority, reset_ns=now.ros_ns)
         self._transition(target, position_lost=True)
-        self.sensors.clear()
+        self.sensors.clear(keep_monitors=keep_monitors)
         if self._simulated:
             self.grasps = GraspMemory(self.profile)
         if self.scheduler:
@@ -233,7 +237,8 @@ class Supervisor:
         channels = self.profile.teleop_channels.union(mapping.channels if mapping else ())
         self.description = Description(self.profile, channels, self.description.urdfs)
         self.policy, self.mapping, self.scheduler, self.channels = policy, mapping, scheduler, channels
-        self.sensors = SensorBuffer(self.profile, mapping)
+        self.sensors = SensorBuffer(self.profile, mapping, simulated=self._simulated)
+        self._describe_joints()
         self.inference.forget_policy()
         self.policy_version, self.load_error = self.policy_version + 1, None
 
@@ -268,6 +273,7 @@ class Supervisor:
     def set_urdf(self, urdf: str) -> None:
         before, state = self.description.model, self.state
         self.description.add(urdf)
+        self._describe_joints()
         after = self.description.model
         if not (isinstance(state, Running) and before and after):
             return
@@ -280,12 +286,6 @@ class Supervisor:
         self.sensors.add_joints(positions, header_ns, now.ros_ns)
         if not isinstance(self.state, Running):
             self.grasps.observe(positions)
-        elif (model := self.description.model) and (jumped := self.sensors.jumped_joint(positions, model.limits)):
-            if self._simulated:
-                self.reset(now)
-            else:
-                message = f"Joint {jumped} jumped further than it can move. Check its sensor and its publishers."
-                self.stop(StopCause(Code.JOINT_JUMP, message, jumped), position_lost=True)
 
     def on_teleop(self, stream: TeleopStream, values: Values, now: Now) -> None:
         if self._teleop.add(stream, values, now.steady_ns):
@@ -320,17 +320,25 @@ class Supervisor:
         self.sync_clock(now)
         if not isinstance(target := self._machine.target, Waiting | Running):
             return
-        # A reset empties the sensor buffers. They get as long to refill as an input may be old.
+        # A reset empties the sensor buffers. They get as long to refill as an input may be old, and to settle.
         reset_ns = target.reset_ns if isinstance(target, Waiting) else None
-        refilling = reset_ns is not None and now.ros_ns - reset_ns <= self._max_input_age_ns
-        if problem := self.problem(target.authority, now, sensors=not refilling):
-            self.stop(problem)
+        refilling = reset_ns is not None and now.ros_ns - reset_ns <= self._refill_ns
+        if not (problem := self.problem(target.authority, now, sensors=not refilling)):
+            return
+        if self._simulated and problem.code in JUMPS:
+            self.reset(now, keep_monitors=True)  # They will tell if the robot jumps back.
+        else:
+            self.stop(problem, position_lost=problem.code in DISAGREEMENTS)
+
+    def _describe_joints(self) -> None:
+        if model := self.description.model:
+            self.sensors.describe_joints(model.full_turns, model.limits)
 
     def _request_prediction(self, now: Now) -> None:
         wanted, trial = self.authority == "policy", self.inference.is_trial_due(now) and not self.is_loading
         if not (self.policy and self.scheduler and self.instruction and (wanted or trial)):
             return
-        if self.inference.request or self.sensors.problem(now.ros_ns):
+        if self.inference.request or self.sensors.problem(now.ros_ns, settled=not self._simulated):
             return
         if trial or self.scheduler.is_due(self.sensors.newest_stamp_ns()):
             request = self.scheduler.request(self.sensors.snapshot(), self.instruction)
@@ -374,6 +382,7 @@ class Supervisor:
         else:
             goals = running.playback.goals(now.ros_ns + self._period_ns) if running.playback else {}
         self._last_command = command = running.limiter.step(goals, measured, elapsed_s)
+        self.sensors.add_base_motion(command, elapsed_s)
         self.grasps.remember(command, measured.commands, by_policy=running.authority == "policy")
         return command
 

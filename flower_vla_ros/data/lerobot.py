@@ -262,6 +262,7 @@ def _video_frames(path: Path, times_s: Floats, tolerance_s: float, camera: Camer
 def _add(
     positions: dict[str, float], frames: Mapping[str, Callable[[], Image]], time_ns: int, inputs: SensorBuffer
 ) -> None:
+    inputs.clear_monitors()  # A data set has one state for each frame, and no publishers that could disagree.
     inputs.add_joints(positions, time_ns, time_ns)
     for role, decode in frames.items():
         inputs.cameras[role].add(RecordedFrame(decode, time_ns), time_ns, time_ns)

@@ -15,6 +15,7 @@ from flower_vla_ros.policy import Floats
 from flower_vla_ros.robots.action_map import ActionMap, as_commands
 from flower_vla_ros.robots.channels import Values
 from flower_vla_ros.robots.pose import Pose
+from flower_vla_ros.robots.robot_model import described_joints, full_turns
 
 _LEAD_IN_STEPS = 2
 """Idle steps that are kept before the first motion, so that the policy learns to start from rest."""
@@ -75,6 +76,8 @@ class Sampler:
         self.mapping, self._selection = mapping, selection
         self.tally = Tally()
         self._sensor_problem = ""
+        self._doubted_ns: list[int] = []
+        """The moments of this episode at which the measurements began to disagree."""
 
     def samples(self, recording: Recording) -> Iterator[Sample]:
         tally = self.tally
@@ -111,11 +114,14 @@ class Sampler:
 
     def _episode_samples(self, recording: Recording, episode: Episode, name: str) -> Iterator[Sample]:
         tally, dropped_ns = self.tally, Counter[str]()
+        settle_ns = self.mapping.profile.safety.settle_s * 1e9
         spans = [usable for span in episode.spans for usable in self._usable(episode, span, dropped_ns)]
         before, self._sensor_problem = tally.samples, "no camera or joint state arrived"
         for sample in self._delayed(self._sampled(recording, episode, name, spans, dropped_ns) if spans else ()):
-            tally.samples += 1
-            yield sample
+            # It is not known which side of a jump is true, so what came just before it is left out too.
+            if not any(0 <= at_ns - sample.snapshot.stamp_ns <= settle_ns for at_ns in self._doubted_ns):
+                tally.samples += 1
+                yield sample
         if tally.samples > before:
             tally.episodes += 1
         else:
@@ -182,20 +188,25 @@ class Sampler:
     def _complete_inputs(self, recording: Recording, episode: Episode) -> Iterator[SensorBuffer]:
         """Replays the sensors into the node's own buffer, and yields it whenever it holds a new and fresh
         observation."""
-        inputs = SensorBuffer(self.mapping.profile, self.mapping)
-        max_age_ns = self.mapping.profile.safety.max_input_age_s * 1e9
+        profile = self.mapping.profile
+        inputs = SensorBuffer(profile, self.mapping)
+        max_age_ns = profile.safety.max_input_age_s * 1e9
+        inputs.describe_joints(full_turns(profile, described_joints(profile, recording.description)), {})
         seen_ns = previous_ns = 0
+        doubted, self._doubted_ns = None, []
         for now_ns, arrivals in groupby(recording.arrivals(episode, self.mapping), itemgetter(0)):
             if seen_ns and now_ns - seen_ns > max_age_ns:
                 # No history of frames may reach back across a gap.
-                inputs.clear()
+                inputs.clear(keep_monitors=True)
                 seen_ns = 0
             for _, add in arrivals:
                 add(inputs)
+            was_doubted, doubted = doubted, inputs.disagreement(now_ns)
+            self._doubted_ns += [now_ns] if doubted and not was_doubted else []
             if not all(camera.stamps for camera in inputs.cameras.values()):
                 self._sensor_problem = problem.message if (problem := inputs.problem(now_ns)) else ""
             elif (stamp_ns := inputs.newest_stamp_ns()) > previous_ns:
-                if problem := inputs.problem(now_ns):
+                if problem := doubted or inputs.problem(now_ns):
                     self._sensor_problem = problem.message
                 elif stamp_ns < episode.start_ns:
                     inputs.clear()

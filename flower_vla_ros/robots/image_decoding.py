@@ -71,6 +71,16 @@ def decode_image(message: Any, camera: Camera) -> Image:
     return turned(decode(message, camera), camera)
 
 
+def decode_preview(message: Any, camera: Camera) -> Image:
+    """Decodes a message as cheaply as possible, to see whether it has changed. Its size and colours may be off."""
+    check_image(message, camera)
+    if hasattr(message, "format"):
+        # Only a JPEG is quicker to decode at a smaller size.
+        mode = cv2.IMREAD_REDUCED_COLOR_8 if bytes(message.data[:2]) == b"\xff\xd8" else cv2.IMREAD_COLOR
+        return cast("Image", _decode_compressed(message, camera, mode))
+    return cast("Image", _decode_raw(message, camera))
+
+
 def turned(image: Image, camera: Camera) -> Image:
     return image if camera.turn == "none" else cast("Image", _TURNS[camera.turn](image))
 
@@ -84,9 +94,9 @@ def _decode_raw(message: Any, camera: Camera) -> Any:
     return pixels if conversion is None else cv2.cvtColor(pixels, conversion)
 
 
-def _decode_compressed(message: Any, camera: Camera) -> Any:
+def _decode_compressed(message: Any, camera: Camera, mode: int = cv2.IMREAD_COLOR) -> Any:
     data = np.frombuffer(message.data, np.uint8)
-    pixels = cv2.imdecode(data, cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION) if data.size else None
+    pixels = cv2.imdecode(data, mode | cv2.IMREAD_IGNORE_ORIENTATION) if data.size else None
     if pixels is None:
         raise FlowerError(
             f"{camera.topic} has {data.size} bytes of {message.format!r} that don't decode. Send JPEG or PNG images."
@@ -94,6 +104,6 @@ def _decode_compressed(message: Any, camera: Camera) -> Any:
     original, separator, stored = message.format.partition(";")
     # image_transport writes the original channel order into the file unless it says that it converted to bgr.
     order = camera.encoding or (original if separator and "compressed bgr" not in stored else "bgr")
-    if order.startswith("bayer") and order in ENCODINGS:
+    if order.startswith("bayer") and order in ENCODINGS and mode == cv2.IMREAD_COLOR:
         return cv2.cvtColor(np.ascontiguousarray(pixels[..., 0]), cast("int", ENCODINGS[order][2]))
     return pixels if order.startswith("rgb") else cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)

@@ -153,12 +153,27 @@ class Teleop(StrictModel):
     timeout_s: float = Field(0.25, gt=0, le=1)
 
 
+class Tolerance(StrictModel):
+    """A distance, for what turns and for what slides."""
+
+    rad: float = Field(gt=0)
+    m: float = Field(gt=0)
+
+    def of(self, si_unit: str) -> float:
+        return self.rad if si_unit == "rad" else self.m
+
+
 class Safety(StrictModel):
     max_input_age_s: float = Field(0.5, gt=0, le=10)
     blend_s: float = Field(1.0, gt=0)
     emergency_stop: Button | None = None
     dead_man: Button | None = None
     dead_man_timeout_s: float = Field(0.5, gt=0, le=5)
+    settle_s: float = Field(0.25, gt=0, le=10)
+    max_jump: Tolerance = Tolerance(rad=0.15, m=0.03)
+    max_disagreement: Tolerance = Tolerance(rad=0.05, m=0.01)
+    max_frozen_s: float = Field(1.0, gt=0)
+    black_level: int = Field(12, ge=0, le=255)
 
 
 class Column(StrictModel):

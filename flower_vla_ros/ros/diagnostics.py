@@ -53,7 +53,7 @@ class Diagnostics:
             count = before.get(sensor, 0)
             figures[f"{sensor.topic} rate (Hz)"] = f"{(sensor.received - count) / (self._counted[0] - since_s):.1f}"
             if sensor.last:
-                age_ns = moment.ros_ns - (stamp_ns(sensor.last) or sensor.received_ns)
+                age_ns = self._node.get_clock().now().nanoseconds - (stamp_ns(sensor.last) or sensor.received_ns)
                 figures[f"{sensor.topic} age (ms)"] = f"{age_ns / 1e6:.0f}"
         level = DiagnosticStatus.WARN if self._supervisor.authority == "stopped" else DiagnosticStatus.OK
         status = DiagnosticStatus(

@@ -10,13 +10,14 @@ from sensor_msgs.msg import CompressedImage, Image, JointState, Joy
 from std_msgs.msg import Bool, String
 
 from flower_vla_ros.control.causes import Code
+from flower_vla_ros.control.clock import Now
 from flower_vla_ros.control.supervisor import Supervisor
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.robots.command_topics import Stream, TeleopStream, named_positions, stamp_ns
-from flower_vla_ros.robots.image_decoding import check_image, decode_image
+from flower_vla_ros.robots.image_decoding import check_image, decode_image, decode_preview
 from flower_vla_ros.robots.pose import Pose
 from flower_vla_ros.robots.schema import Button, JointStates
-from flower_vla_ros.ros.runtime import now
+from flower_vla_ros.ros.runtime import now, to_core_time
 from flower_vla_ros.ros.subscriptions import MatchedSubscription, interface
 
 
@@ -33,6 +34,8 @@ def _readable_type(stream: TeleopStream) -> Any:
 
 
 class InputTopics:
+    _watches_pictures = True
+
     def __init__(self, node: Node, supervisor: Supervisor, after_message: Callable[[], None] = lambda: None) -> None:
         self._node, self._supervisor, self._after_message = node, supervisor, after_message
         self._takeover_pressed, self._clock_ran = True, False
@@ -93,10 +96,11 @@ class InputTopics:
         silent = "use_sim_time is set, but /clock is silent or still at 0. Run the simulator, or remove use_sim_time."
         self._supervisor.interlocks.block(Code.CLOCK_SILENT, None if self._clock_ran else silent)
 
-    def _now_ns(self) -> int:
+    def _times(self, message: Any) -> tuple[int, Now]:
+        """The message's stamp and the present, both on the supervisor's clock."""
         moment = now(self._node)
         self._supervisor.sync_clock(moment)
-        return moment.ros_ns
+        return to_core_time(self._node, stamp_ns(message), moment.ros_ns), moment
 
     def _image(self, role: str, message: Any) -> None:
         camera, timeline = self._supervisor.profile.cameras[role], self._supervisor.sensors.cameras[role]
@@ -105,11 +109,14 @@ class InputTopics:
         except FlowerError as error:
             timeline.reject(str(error))
             raise
-        timeline.add(partial(decode_image, message, camera), stamp_ns(message), self._now_ns())
+        header_ns, moment = self._times(message)
+        timeline.add(partial(decode_image, message, camera), header_ns, moment.ros_ns)
+        if self._watches_pictures:
+            self._supervisor.sensors.look_at(role, partial(decode_preview, message, camera), moment.ros_ns)
 
     def _joints(self, source: JointStates, message: Any) -> None:
         positions = named_positions(source.topic, source.prefix, message.name, message.position)
-        self._supervisor.on_joints(positions, stamp_ns(message), now(self._node))
+        self._supervisor.on_joints(positions, *self._times(message))
 
     def _pose(self, stream: Stream, message: Any) -> None:
         effector, timeline = self._supervisor.profile.end_effector, self._supervisor.sensors.pose
@@ -119,7 +126,8 @@ class InputTopics:
                 f"{effector.frame!r}. Make them the same."
             )
         else:
-            timeline.add(Pose.from_values(stream.read(message)), stamp_ns(message), self._now_ns())
+            header_ns, moment = self._times(message)
+            timeline.add(Pose.from_values(stream.read(message)), header_ns, moment.ros_ns)
 
     def _teleop(self, stream: TeleopStream, message: Any) -> None:
         effector = self._supervisor.profile.end_effector

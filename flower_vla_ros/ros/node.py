@@ -61,7 +61,9 @@ class PolicyNode:
         self._diagnostics = Diagnostics(node, supervisor, self._inputs)
         self._visualization = Visualization(node, supervisor)
         self._wake = node.create_guard_condition(self._on_event)
-        node.create_timer(supervisor.profile.period_s, self._on_tick)
+        node.create_timer(
+            supervisor.profile.period_s, self._on_tick, clock=None if core.parameters.use_sim_time else STEADY
+        )
         node.create_timer(_WATCH_PERIOD_S, self._watch, clock=STEADY)
         node.create_timer(_GRAPH_PERIOD_S, self._watch_graph, clock=STEADY)
         node.create_timer(1.0, self._report, clock=STEADY)

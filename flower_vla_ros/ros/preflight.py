@@ -74,7 +74,7 @@ def _listen(node: Node, seconds: float) -> None:
 
 
 def _sensors(node: Node, supervisor: Supervisor, inputs: InputTopics, rates: list[float]) -> Iterator[Finding]:
-    timelines = {inputs.cameras[role].topic: timeline for role, timeline in supervisor.sensors.cameras.items()}
+    roles = {camera.topic: role for role, camera in inputs.cameras.items()}
     for sensor, rate in zip(inputs.sensors, rates, strict=True):
         message = sensor.last
         if message is None:
@@ -93,8 +93,9 @@ def _sensors(node: Node, supervisor: Supervisor, inputs: InputTopics, rates: lis
             found += f", {message.format}"
         elif hasattr(message, "name"):
             found += f", joints {', '.join(message.name)}"
-        timeline = timelines.get(sensor.topic, supervisor.sensors.pose if hasattr(message, "pose") else None)
-        problem = timeline.problem(now(node).ros_ns) if timeline else None
+        problem = supervisor.sensors.pose.problem(now(node).ros_ns) if hasattr(message, "pose") else None
+        if sensor.topic in roles:
+            problem = supervisor.sensors.camera_problem(roles[sensor.topic], now(node).ros_ns)
         yield Finding(sensor.topic, found, problem.message if problem else None)
 
 

@@ -16,13 +16,15 @@ from rclpy.node import Node
 from rclpy.publisher import Publisher, PublisherEventCallbacks
 from rclpy.qos import DurabilityPolicy, QoSProfile
 from rclpy.signals import SignalHandlerOptions
+from rclpy.time import Time
 
-from flower_vla_ros.control.clock import Now
+from flower_vla_ros.control.clock import Now, StepFreeClock
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.ros.fastdds import PortWatch, transport_environment
 
 LATCHED = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
 STEADY = Clock(clock_type=ClockType.STEADY_TIME)
+_WALL = StepFreeClock()
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -53,7 +55,29 @@ def interruption() -> Iterator[threading.Event]:
 
 
 def now(node: Node) -> Now:
-    return Now(node.get_clock().now().nanoseconds, time.monotonic_ns())
+    if _on_sim_time(node):
+        return Now(node.get_clock().now().nanoseconds, time.monotonic_ns())
+    return Now(_WALL.read(_uptime_ns(), time.time_ns(), _uptime_ns()), time.monotonic_ns())
+
+
+def to_core_time(node: Node, stamp_ns: int, now_ns: int) -> int:
+    """Converts a message's stamp to the time that `now` gives."""
+    return stamp_ns if _on_sim_time(node) else _WALL.from_wall(stamp_ns, now_ns)
+
+
+def to_stamp(node: Node, ros_ns: int) -> Any:
+    """The inverse of `to_core_time`, as a message."""
+    return Time(nanoseconds=ros_ns + (0 if _on_sim_time(node) else _WALL.stepped_ns)).to_msg()
+
+
+def _on_sim_time(node: Node) -> bool:
+    clock: Any = node.get_clock()
+    return bool(clock.ros_time_is_active)
+
+
+def _uptime_ns() -> int:
+    """Unlike monotonic time, this goes on while the computer sleeps, so that inputs are stale when it wakes."""
+    return time.clock_gettime_ns(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
 def report_publisher(node: Node, kind: Any, topic: str, qos: QoSProfile | int) -> Publisher:

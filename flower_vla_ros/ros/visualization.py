@@ -6,7 +6,6 @@ from geometry_msgs.msg import Point, Pose, PoseArray, Quaternion
 from rclpy.duration import Duration
 from rclpy.node import Node
 from rclpy.publisher import Publisher
-from rclpy.time import Time
 from sensor_msgs.msg import Image
 from trajectory_msgs.msg import JointTrajectory, JointTrajectoryPoint
 
@@ -15,7 +14,7 @@ from flower_vla_ros.control.scheduler import Request
 from flower_vla_ros.control.supervisor import Supervisor
 from flower_vla_ros.policy import ActionChunk, Policy
 from flower_vla_ros.robots.channels import POSE
-from flower_vla_ros.ros.runtime import report_publisher
+from flower_vla_ros.ros.runtime import report_publisher, to_stamp
 
 
 class Visualization:
@@ -35,7 +34,7 @@ class Visualization:
     def show_chunk(self, chunk: ActionChunk, stamp_ns: int) -> None:
         if self._chunk.get_subscription_count() and (mapping := self._supervisor.mapping):
             message = JointTrajectory(joint_names=list(chunk.names))
-            message.header.stamp = Time(nanoseconds=stamp_ns).to_msg()
+            message.header.stamp = to_stamp(self._node, stamp_ns)
             message.points = [
                 JointTrajectoryPoint(positions=row, time_from_start=Duration(nanoseconds=k * mapping.step_ns).to_msg())
                 for k, row in enumerate(chunk.actions.tolist(), start=1)
@@ -45,7 +44,7 @@ class Visualization:
     def show_plan(self, stamp_ns: int) -> None:
         if self._path.get_subscription_count():
             message = PoseArray()
-            message.header.stamp = Time(nanoseconds=stamp_ns).to_msg()
+            message.header.stamp = to_stamp(self._node, stamp_ns)
             message.header.frame_id, poses = planned_path(self._supervisor)
             for pose in poses:
                 x, y, z, qx, qy, qz, qw = map(pose.values().get, POSE)
@@ -63,5 +62,5 @@ class Visualization:
                 # Assigning bytes would check every element.
                 data = array("B", pixels.tobytes())
                 message = Image(height=height, width=width, encoding="rgb8", step=width * 3, data=data)
-                message.header.stamp = Time(nanoseconds=request.snapshot.stamp_ns).to_msg()
+                message.header.stamp = to_stamp(self._node, request.snapshot.stamp_ns)
                 publisher.publish(message)

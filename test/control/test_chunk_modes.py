@@ -105,7 +105,7 @@ def test_a_seed_repeats_the_noise_after_a_reset():
     loop = loop_with([0.0] * 8, {"noise_shape": (8, 8)}, seed=3)
     loop.run(0.5)
     loop.supervisor.reset(loop.now)
-    loop.run(0.1)
+    loop.run(0.4)
     first, second, third = (request.noise for request in loop.requests)
     assert np.array_equal(first, third)
     assert not np.array_equal(first, second)

@@ -41,7 +41,7 @@ def test_a_run_passes_through_each_state():
     result = loading(loop)
     note()
     result.set_result(reaching(0.5))
-    for action in (lambda: loop.run(0.02), loop.start, loop.tick, loop.supervisor.stop, lambda: loop.run(0.1)):
+    for action in (lambda: loop.run(0.3), loop.start, loop.tick, loop.supervisor.stop, lambda: loop.run(0.1)):
         action()
         note()
     assert states == [Loading, Stopped, Waiting, Running, Braking, Stopped]
@@ -146,7 +146,7 @@ def test_another_policy_keeps_the_grasp_and_never_gets_the_last_ones_answer():
     loop.robot.positions["finger"] = 0.01
     loop.supervisor.set_policy(reaching(0.4, finger=0.0, chunk_length=5, cameras=("primary",)))
     loop.silent.add("wrist")
-    loop.sense()
+    loop.run(0.3)
     commands = loop.start().run(1.5)
     assert (loop.supervisor.authority, commands[-1]["j0"]) == ("policy", pytest.approx(0.4))
     assert set(column(commands, "finger")) == {0.0}
@@ -174,7 +174,7 @@ def test_a_urdf_that_arrived_before_the_policy_limits_it_although_another_follow
     for joints in (JOINTS, ["camera_pan"]):
         loop.supervisor.set_urdf(f"<robot>{''.join(map(joint.format, joints))}</robot>")
     loop.supervisor.set_policy(reaching(1.0, profile=profile))
-    loop.sense()
+    loop.run(0.3)
     assert loop.start().run(2)[-1]["j0"] == pytest.approx(0.5)
 
 

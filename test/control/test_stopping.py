@@ -196,7 +196,7 @@ def test_inputs_that_do_not_return_after_a_reset_stop_it():
     loop = driving()
     loop.supervisor.reset(loop.now)
     loop.silent.add("primary")
-    loop.run(0.6)
+    loop.run(0.8)
     assert loop.status.startswith("stopped: Camera primary")
 
 
@@ -223,7 +223,9 @@ def test_stamps_from_another_clock_name_the_cause(offset_s, message):
 def test_receive_time_can_be_the_timeline():
     loop = Loop(arm(stamps="receive"), ScriptedPolicy(spec_for(arm(), "joint_single"), [0] * 8))
     loop.supervisor.sensors.clear()
-    loop.sense(5)
+    for count in range(5, 9):
+        loop.advance(0.1)
+        loop.sense(count)
     assert "Ready" in loop.status
 
 

@@ -59,7 +59,7 @@ def test_after_a_reconnection_it_is_stopped_and_keeps_the_grasp():
     loop.supervisor.connect()
     loop.robot.positions["finger"] = 0.01
     loop.each_step = lambda: loop.teleop(dict.fromkeys(JOINTS, 0.0) | {"finger": 0.08})
-    assert loop.run(0.1) == []
+    assert loop.run(0.3) == []
     loop.supervisor.take_over(loop.now)
     assert set(column(loop.run(0.5), "finger")) == {0.0}
 

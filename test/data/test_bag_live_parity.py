@@ -62,7 +62,7 @@ def play(path, graph, node):
                 )
                 publishers[connection.topic].publish(message)
                 graph.wait_for(lambda line=timeline, stamp=stamp_ns(message): stamp in line.stamps)  # noqa: B008
-                if not inputs.problem(received_ns):
+                if not inputs.problem(received_ns, settled=True):
                     graph.wait_for(
                         lambda: node.supervisor.authority == "policy" and not node.supervisor.inference.request
                     )
@@ -70,7 +70,7 @@ def play(path, graph, node):
 
 def test_one_bag_gives_identical_model_inputs_in_training_and_live(tmp_path, graph, trained_on):
     cameras = {"primary": "primary/image_raw", "wrist": {"topic": "wrist/image_raw/compressed", "turn": "left"}}
-    profile = arm(cameras=cameras, joints=dict.fromkeys(JOINTS, JOINT) | {"j1": IN_DEGREES})
+    profile = arm(cameras=cameras, joints=dict.fromkeys(JOINTS, JOINT) | {"j1": IN_DEGREES}, safety={"settle_s": 0.05})
     record_unevenly(tmp_path / "bag", profile)
     options = {"frames": 2, "steps": 1, "batch_size": 18, "output": tmp_path / "out"}
     finetune(tmp_path / "bag", robot=save_profile(tmp_path, profile), **options)

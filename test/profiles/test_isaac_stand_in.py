@@ -39,7 +39,8 @@ class IsaacSim:
             self.now_ns += FRAME_NS
             stamp = Time(nanoseconds=self.now_ns).to_msg()
             joints = JointState(name=list(self.positions), position=list(self.positions.values()))
-            image = image_message(np.zeros((8, 8, 3), np.uint8))
+            # Like a rendered picture, it changes only when the arm moves.
+            image = image_message(np.full((8, 8, 3), 128 + round(1e3 * sum(joints.position)) % 100, np.uint8))
             joints.header.stamp = image.header.stamp = stamp
             for topic, publisher in self._publishers.items():
                 publisher.publish({"/clock": Clock(clock=stamp), "joint_states": joints}.get(topic, image))

@@ -22,6 +22,7 @@ def checked(graph, profile, policy, pictures):
 def test_a_sound_graph_has_no_fault_and_nothing_moves(graph, tmp_path):
     profile = patient(mobile())
     robot = StandInRobot(graph, profile)
+    robot.noisy = False
     report, found = checked(graph, profile, ScriptedPolicy(spec_for(profile, "bimanual_nav"), [1] * 16), tmp_path)
     assert [finding for finding in report.findings if finding.fault] == []
     assert "best effort" in found["primary/image_raw"].found

@@ -44,7 +44,7 @@ def test_published_values_are_the_policys(graph, tmp_path, release, space, frame
     )
     policy = load_policy(folder, device="cpu", dtype="float32")
     robot = StandInRobot(graph, profile, positions={next(iter(profile.joints)): 0.1})
-    start_pose = robot.pose
+    start_pose, robot.noisy = robot.pose, False
     state = [1.0 if d.quantity == "gripper" else robot.positions[d.name] for d in spec.state]
     noise = np.random.default_rng(7).standard_normal(policy.spec.noise_shape, np.float32)
     images = {role: np.stack([image] * frames) for role, image in robot.images.items()}
@@ -55,6 +55,7 @@ def test_published_values_are_the_policys(graph, tmp_path, release, space, frame
         graph.wait_for(lambda: graph.node.count_publishers(f"{graph.namespace}/flower_vla/action_chunk"))
         graph.start()
         graph.wait_for_status("commanding")
+        robot.noisy = True
         graph.wait_for_status("holding")
         # Counted in commands, since a late one makes no longer stride.
         settling = graph.listen(JointState, "flower_vla/commands")
@@ -98,16 +99,19 @@ def test_frames_are_one_policy_period_apart(graph):
     robot.timer.cancel()
     with running_node(graph, profile, policy) as node:
         graph.wait_for(lambda: (robot.publish(), graph.spin_for(0.05), "Ready" in graph.status)[-1])
-        graph.spin_for(0.5)
-        first_ns = graph.node.get_clock().now().nanoseconds
+        graph.spin_for(0.8)
+        first_ns, robot.noisy = graph.node.get_clock().now().nanoseconds - 250_000_000, False
         for index in range(7):
-            robot.images = {role: np.full((4, 4, 3), index, np.uint8) for role in robot.images}
+            robot.images = {role: np.full((4, 4, 3), 100 + index, np.uint8) for role in robot.images}
             robot.frozen_stamp = Time(nanoseconds=first_ns + index * 33_333_333).to_msg()
             robot.publish()
             graph.wait_for(lambda i=index: node.supervisor.sensors.newest_stamp_ns() == first_ns + i * 33_333_333)
         graph.start()
         graph.wait_for(lambda: policy.observations)
-    assert [frames[:, 0, 0, 0].tolist() for frames in policy.observations[0].images.values()] == [[3, 6], [3, 6]]
+    assert [frames[:, 0, 0, 0].tolist() for frames in policy.observations[0].images.values()] == [
+        [103, 106],
+        [103, 106],
+    ]
 
 
 @pytest.mark.parametrize("qos", [qos_profile_sensor_data, 5], ids=["best effort", "reliable"])
@@ -190,6 +194,7 @@ def test_displays_and_diagnostics_show_what_it_does(graph):
     profile = patient(arm())
     policy = ScriptedPolicy(spec_for(profile, "eef_delta"), [0.2, 0, 0, 0, 0, 0, 1])
     robot = StandInRobot(graph, profile)
+    robot.noisy = False
     views = graph.listen(Image, "flower_vla/model_input/wrist")
     paths = graph.listen(PoseArray, "flower_vla/planned_path")
     reports = graph.listen(DiagnosticArray, "/diagnostics")
@@ -199,7 +204,9 @@ def test_displays_and_diagnostics_show_what_it_does(graph):
         return {pair.key: pair.value for pair in ours[-1].values} if ours else {}
 
     with running_node(graph, profile, policy, autostart=True):
-        graph.wait_for(lambda: views and paths and "limit hits, end effector linear velocity" in figures())
+        graph.wait_for(lambda: views)
+        robot.noisy = True
+        graph.wait_for(lambda: paths and "limit hits, end effector linear velocity" in figures())
     assert bytes(views[0].data) == robot.images["wrist"].tobytes()
     assert paths[0].header.frame_id == "base"
     np.testing.assert_allclose(np.diff([pose.position.x for pose in paths[0].poses]), [0.2] * 7)

@@ -26,7 +26,15 @@ class Loop(Predictor):
         self.pending = None
         self.requests, self.commands = [], []
         self.each_step = lambda: None
-        self.sense()
+        self.settle()
+
+    def settle(self):
+        """Gives the supervisor the history of measurements that a start needs, ending now."""
+        spacing_ns = round(self.profile.safety.settle_s * 1e9)
+        self.ros_ns -= 3 * spacing_ns
+        for _ in range(3):
+            self.ros_ns += spacing_ns
+            self.sense()
 
     @property
     def now(self):

@@ -104,6 +104,10 @@ class ScriptedPolicy(Policy):
         return [ActionChunk(np.broadcast_to(np.asarray(row, float), shape), self.spec.action_names) for row in rows]
 
 
+def with_noise(rgb, random):
+    return rgb ^ random.integers(0, 2, rgb.shape, np.uint8)
+
+
 class IdealRobot:
     """Is wherever it was last told to be."""
 

@@ -17,7 +17,7 @@ from rclpy.qos import qos_profile_sensor_data
 from sensor_msgs.msg import CompressedImage, Image, JointState
 from std_msgs.msg import String
 from std_srvs.srv import Trigger
-from support.robots import IdealRobot
+from support.robots import IdealRobot, with_noise
 
 from flower_vla_ros.control.core import Core
 from flower_vla_ros.control.parameters import Parameters
@@ -122,6 +122,8 @@ class StandInRobot(IdealRobot):
         random = np.random.default_rng(0)
         self.images = {role: random.integers(0, 256, (48, 64, 3), np.uint8) for role in profile.cameras}
         self.silent, self.frozen_stamp = set(), None
+        self.noisy, self._random = True, random
+        """Whether each frame has noise of its own, as a real camera's has."""
         self._cameras = {
             role: self._node.create_publisher(CompressedImage if camera.is_compressed else Image, camera.topic, qos)
             for role, camera in profile.cameras.items()
@@ -163,7 +165,8 @@ class StandInRobot(IdealRobot):
             messages.append((self._pose, pose))
         for role, publisher in self._cameras.items():
             if role not in self.silent:
-                messages.append((publisher, image_message(self.images[role], self.profile.cameras[role].is_compressed)))
+                rgb = with_noise(self.images[role], self._random) if self.noisy else self.images[role]
+                messages.append((publisher, image_message(rgb, self.profile.cameras[role].is_compressed)))
         for publisher, message in messages:
             message.header.stamp = stamp
             publisher.publish(message)

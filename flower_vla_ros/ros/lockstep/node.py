@@ -28,6 +28,8 @@ _ANY_CHANGE = JumpThreshold(min_forward=Duration(nanoseconds=1), min_backward=Du
 class _HeldInputs(InputTopics):
     """Keeps back the last message of each sensor until `read_sensors` is called."""
 
+    _watches_pictures = False  # Each picture is rendered for its step, and an evaluation may blank it on purpose.
+
     def __init__(self, *arguments: Any) -> None:
         self._handlers: dict[MatchedSubscription, Callable[[Any], None]] = {}
         super().__init__(*arguments)

@@ -25,6 +25,7 @@ from flower_vla_ros.sim.tasks import CUBE_COLOURS, Layout
 
 _SERVO_STEPS = 2
 _PATIENCE_S = 30
+_RESET_PERIOD_NS = 200_000_000
 _NEVER_NS = 2**63
 
 
@@ -43,7 +44,7 @@ class GazeboSim(SimNode):
         world: GazeboWorld,
         place_cubes: Callable[[Layout], "subprocess.Popen[bytes]"],
     ) -> None:
-        self._place_cubes = place_cubes
+        self._place_cubes, self._reset_due_ns = place_cubes, 0
         super().__init__(settings, on_finished, world)
         self.timer.cancel()  # Joint states are the clock.
 
@@ -68,6 +69,7 @@ class GazeboSim(SimNode):
             world.time_ns = stamp_ns(message)
             self.reset()
         elif steps >= _SERVO_STEPS:
+            self._keep_policy_reset()
             world.step(steps)
             targets = JointTrajectoryPoint(
                 positions=servo_targets(world.task.robot, world.drives.joints, world.drives.base)
@@ -81,6 +83,14 @@ class GazeboSim(SimNode):
 
     def _announce_episode(self) -> None:
         self._quiet_until_ns, self._preparation = _NEVER_NS, self._prepare()
+        self._reset_due_ns = 0
+
+    def _keep_policy_reset(self) -> None:
+        """While the robot returns to its start it obeys no command, which the policy node would take for a fault."""
+        due = self._quiet_until_ns == _NEVER_NS and self.world.time_ns >= self._reset_due_ns
+        if due and self._policy_reset.service_is_ready():
+            self._policy_reset.call_async(Trigger.Request())
+            self._reset_due_ns = self.world.time_ns + _RESET_PERIOD_NS
 
     def _prepare(self) -> Iterator[None]:
         """Sets the scene, a little at each servo period, and then tells the policy."""
