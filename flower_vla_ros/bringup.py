@@ -5,8 +5,9 @@ import gc
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext, suppress
 from functools import partial
+from importlib import import_module
 from typing import IO, Any
 
 from rclpy.context import Context
@@ -15,6 +16,7 @@ from flower_vla_ros.common.processes import child
 from flower_vla_ros.control.core import Core
 from flower_vla_ros.control.parameters import NODE_NAME, Parameters, resolve
 from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.loading import is_remote
 from flower_vla_ros.policy import Policy
 from flower_vla_ros.robots.profile import Profile, load_profile
 from flower_vla_ros.ros import fastdds
@@ -48,6 +50,7 @@ def run_node(
             # A scored run can't go on once it has missed messages.
             shell = _Shell(core, ros_arguments, reconnect=not (show or parameters.lockstep))
             with interruption() as done, closing(shell):
+                _import_torch_for(parameters.checkpoint)
                 core.load(parameters.checkpoint or "the profile", load_policy)
                 shell.spin(lambda: done.is_set() or not supervisor.is_loading)
                 if supervisor.load_error:
@@ -83,6 +86,17 @@ def _choose_robot(
         return parameters, partial(load, parameters)
     policy = load(parameters)
     return resolve({**given, "action_space": policy and policy.spec.action_space}), lambda: policy
+
+
+def _import_torch_for(checkpoint: str) -> None:
+    """Imports torch on this thread if the checkpoint needs it. Service calls are queued meanwhile.
+
+    SciPy looks up `torch.Tensor` whenever torch is in `sys.modules`. If the worker were halfway through importing it,
+    a callback that builds a rotation would end the node.
+    """
+    if checkpoint and not is_remote(checkpoint):
+        with suppress(ModuleNotFoundError):  # Loading reports this, with the fix.
+            import_module("torch")
 
 
 class _Shell:

@@ -1,5 +1,8 @@
 """The node while its policy loads, and when the policy is replaced."""
 
+import subprocess
+import sys
+
 import pytest
 from support.robots import ScriptedPolicy, arm, spec_for
 from support.ros import StandInRobot, hosted_node, new_core, patient
@@ -50,3 +53,15 @@ def test_another_policy_gets_its_own_cameras_and_outputs(graph):
         graph.wait_for(lambda: graph.call("start").success)
         graph.wait_for(lambda: robot.pose.position[0] > 0.31)
     assert list(cartesian.observations[-1].images) == ["primary"]
+
+
+@pytest.mark.parametrize(("checkpoint", "imported"), [("demo", True), ("ws://127.0.0.1:1", False)])
+def test_the_worker_is_never_the_first_to_import_torch_and_a_server_needs_none(checkpoint, imported):
+    """SciPy fails on the executor's thread while torch is half imported."""
+    code = (
+        "import sys; from flower_vla_ros.bringup import run_node\n"
+        "def load(_): raise ValueError(f'torch is there: {\"torch\" in sys.modules}')\n"
+        "run_node({'robot': 'sim_arm', 'checkpoint': sys.argv[1]}, load)"
+    )
+    ended = subprocess.run([sys.executable, "-c", code, checkpoint], capture_output=True, text=True, timeout=120)
+    assert ended.stderr.endswith(f"ValueError: torch is there: {imported}\n")
