@@ -16,6 +16,7 @@ from support.processes import module, started
 from flower_vla_ros.cli import SUBCOMMANDS
 from flower_vla_ros.ros.runtime import LATCHED
 
+LAUNCH_FILE = Path(__file__).parents[2] / "launch/policy.launch.py"
 needs_ros2 = pytest.mark.skipif(
     not shutil.which("ros2"), reason="ros2 is not on the PATH: no package registry has ros2 launch"
 )
@@ -63,6 +64,16 @@ def test_a_command_that_has_no_use_for_ros_arguments_refuses_them():
     assert (result.returncode, "--ros-args" in result.stderr) == (2, True)
 
 
+def test_the_packages_log_is_printed_once_on_stderr():
+    code = (
+        "import logging; from flower_vla_ros import cli; logging.basicConfig()\n"
+        "cli.build_app = lambda _: lambda *_, **__: logging.getLogger('flower_vla_ros.models').info('On the CPU.')\n"
+        "cli.main()"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+    assert (result.stdout, result.stderr) == ("", "INFO: On the CPU.\n")
+
+
 def test_the_demo_lifts_a_cube_and_draws_it(tmp_path):
     result = flower_vla("demo", "--episodes", "1", "--json", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
@@ -92,15 +103,20 @@ def test_ros2_launch_runs_the_demonstration_and_ends_with_its_children(graph):
         graph.wait_for(lambda: not graph.node.count_publishers(f"{graph.namespace}/joint_states"))
 
 
+def including_ours(folder, *other_actions):
+    """A launch file that has `other_actions`, given as source code, and includes ours."""
+    (path := folder / "lab.launch.py").write_text(
+        "from launch import LaunchDescription, actions, event_handlers, launch_description_sources as sources\n"
+        "def generate_launch_description():\n"
+        f"    ours = actions.IncludeLaunchDescription(sources.PythonLaunchDescriptionSource({str(LAUNCH_FILE)!r}))\n"
+        f"    return LaunchDescription([{', '.join([*other_actions, 'ours'])}])"
+    )
+    return path
+
+
 @needs_ros2
 def test_ros2_launch_refuses_a_mistyped_argument_but_not_those_of_a_file_that_includes_it(graph, tmp_path):
-    ours = Path(__file__).parents[2] / "launch/policy.launch.py"
-    (theirs := tmp_path / "lab.launch.py").write_text(
-        "from launch import LaunchDescription, actions, launch_description_sources as sources\n"
-        "def generate_launch_description():\n"
-        f"    source = sources.PythonLaunchDescriptionSource({str(ours)!r})\n"
-        "    return LaunchDescription([actions.IncludeLaunchDescription(source)])"
-    )
+    ours, theirs = LAUNCH_FILE, including_ours(tmp_path)
     for file, cause in ((ours, "dryrun is not a known key"), (theirs, "robot is 'nowhere'")):
         command = ["ros2", "launch", file, "robot:=nowhere", "dryrun:=true"]
         assert cause in subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
@@ -108,14 +124,7 @@ def test_ros2_launch_refuses_a_mistyped_argument_but_not_those_of_a_file_that_in
 
 @needs_ros2
 def test_a_launch_file_that_includes_ours_outlives_the_node(graph, tmp_path):
-    ours = Path(__file__).parents[2] / "launch/policy.launch.py"
-    (theirs := tmp_path / "lab.launch.py").write_text(
-        "from launch import LaunchDescription, actions, event_handlers, launch_description_sources as sources\n"
-        "def generate_launch_description():\n"
-        f"    source = sources.PythonLaunchDescriptionSource({str(ours)!r})\n"
-        "    later = actions.TimerAction(period=1.0, actions=[actions.LogInfo(msg='still running')])\n"
-        "    on_exit = actions.RegisterEventHandler(event_handlers.OnProcessExit(on_exit=[later]))\n"
-        "    return LaunchDescription([on_exit, actions.IncludeLaunchDescription(source)])"
-    )
+    later = "actions.TimerAction(period=1.0, actions=[actions.LogInfo(msg='still running')])"
+    theirs = including_ours(tmp_path, f"actions.RegisterEventHandler(event_handlers.OnProcessExit(on_exit=[{later}]))")
     launch = subprocess.run(["ros2", "launch", theirs, "robot:=nowhere"], capture_output=True, text=True, timeout=120)
     assert "still running" in launch.stdout
