@@ -71,7 +71,8 @@ def test_a_failed_capture_takes_the_other_graphs_with_it():
     with pytest.raises(RuntimeError, match="in the capture"):
         runner({"x": np.ones(2)})
     assert runner({"x": np.full(1, 3.0)}).item() == 6
-    assert RecordedGraph.captures == 3
+    # The first graph twice, the failed one, and the one that clears up after it.
+    assert RecordedGraph.captures == 4
 
 
 @pytest.mark.usefixtures("stand_in_cuda")

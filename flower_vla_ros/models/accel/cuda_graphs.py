@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from typing import Any, Protocol
 
 import numpy as np
@@ -105,7 +106,15 @@ class GraphRunner:
             self._graphs[key].capture(lambda tensors: self.program(tensors, *constants), self._stream, pool)
         except BaseException:
             self._drop_graphs()
+            self._end_spoiled_capture()
             raise
+
+    def _end_spoiled_capture(self) -> None:
+        """After one, torch 2.11 refuses to draw random numbers on the GPU until another capture has ended well."""
+        with suppress(RuntimeError):
+            spare = _Graph({"x": np.zeros(1, np.float32)}, self.device)
+            spare.capture(lambda tensors: -tensors["x"], self._stream, None)
+            spare.graph.reset()
 
     def _drop_graphs(self) -> None:
         """All at once: the end of any graph frees its stream's cuBLAS workspace, whose address the others hold."""
