@@ -27,11 +27,18 @@ ROOT = Path(__file__).parents[2]
 STAND_IN = "NULL_GPU_SM" in os.environ
 GIB = 1 << 30
 REFERENCES, AGAINST_CPU = "test/gpu/test_references_on_gpu.py", "test/gpu/test_against_the_cpu.py"
+FULL_CASES = ("full_calvin", "full_pret", "full_libero-float32", "full_libero-bfloat16")
+TINY_CASES = {
+    "calvin": "tiny_calvin",
+    "pret with guidance or several frames": "tiny_pret and (cfg or two_)",
+    "other pret": "tiny_pret and not (cfg or two_)",
+    "OpenVLA": "test_openvla",
+}
+"""Compiling takes most of the tests' time, so it is spread over processes."""
 TESTS = {
     "kernel values": ("test/cuda/test_kernel_values.py", ""),
-    "full-size references, calvin": (REFERENCES, "full_calvin or full_libero-float32"),
-    "full-size references, pret and bfloat16": (REFERENCES, "full_pret or full_libero-bfloat16"),
-    "references, compiled": (REFERENCES, "compiled and not full_"),
+    **{name: (REFERENCES, name) for name in FULL_CASES},
+    **{f"references, compiled, {name}": (REFERENCES, f"compiled and {cases}") for name, cases in TINY_CASES.items()},
     "references, other tiers": (REFERENCES, "not compiled and not full_"),
     "against the CPU, compiled": (AGAINST_CPU, "compiled"),
     "against the CPU, other tiers": (AGAINST_CPU, "not compiled"),
@@ -65,7 +72,7 @@ if int(batch):
 
 
 def python(name, *arguments):
-    print(f"Running: {name}", flush=True)
+    print(f"{time.strftime('%X')} Running: {name}", flush=True)
     return subprocess.run([sys.executable, *map(str, arguments)], cwd=ROOT, capture_output=True, text=True)
 
 
