@@ -8,7 +8,7 @@ HIDDEN = -30_000.0
 """Added to a logit, it makes the key's weight exactly zero. Minus infinity can turn into NaN in a fused kernel."""
 MASK_ALIGNMENT = 8
 """CUDA's memory-efficient attention copies a mask in every call, unless its rows are a multiple of this apart."""
-_MANY_QUERIES = 32
+_MANY_QUERIES = 16
 
 
 def aligned(bias: Tensor) -> Tensor:
