@@ -9,9 +9,12 @@ from copy import deepcopy
 import pytest
 import torch
 from support.checkpoints import generated_network, tiny_config
+from support.fast_path import KINDS, actions, write_kind
 from support.gpu import assert_values
 from support.kernel_cases import FLOW_CASES, TOWER_CASES, flow_case, tower_case
 
+from flower_vla_ros import load_policy
+from flower_vla_ros.models.accel.blocks import substituted
 from flower_vla_ros.models.flower import kernels
 from flower_vla_ros.models.flower.kernels.flow import fused_flow_block
 from flower_vla_ros.models.flower.kernels.tower import FusedTowerBlock
@@ -49,6 +52,18 @@ def test_the_tower_block(name, dtype):
     twin = deepcopy(block).to(DEVICE, dtype)
     assert_as_good_as_the_module(FusedTowerBlock(twin)(given), twin(given), block(grid))
     assert_values(given.cpu(), grid.to(dtype), 0)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_whole_policy(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    policy = load_policy(write_kind(tmp_path, kind), device=DEVICE, fast=False)
+    expected, fused = actions(policy, 1, batch=2), kernels.fused_blocks(policy.network, {})
+    assert len(fused) == 4
+    policy.program.hoist()
+    with substituted(fused):
+        found = actions(policy, 1, batch=2)
+    assert_values(found, expected, 2e-5)
 
 
 def test_what_the_kernels_do_not_cover_keeps_its_fallback():

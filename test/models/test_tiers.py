@@ -1,8 +1,10 @@
 """Stepping down from a tier that fails, and the self-test that decides it. Graphs are replayed by a CPU stand-in."""
 
+import gc
 import logging
 import os
 import time
+import weakref
 from functools import partial
 
 import numpy as np
@@ -22,6 +24,7 @@ from flower_vla_ros.models.accel.tiers import Tier
 from flower_vla_ros.models.flower import load as loading
 from flower_vla_ros.models.flower.fast import FlowerFastPath
 from flower_vla_ros.models.flower.layers import FlowBlock
+from flower_vla_ros.models.openvla.random_weights import write_generated_checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -138,6 +141,21 @@ def test_the_graph_from_the_load_serves_the_usual_camera(load, monkeypatch):
     for seed in range(3):
         actions(policy, seed, camera=(480, 640))
     assert RecordedGraph.captures == 1
+
+
+@pytest.mark.parametrize("family", ["FLOWER", "OpenVLA"])
+def test_a_dropped_policy_frees_its_weights_without_the_collector(family, folders, tmp_path):
+    if family == "FLOWER":
+        policy = load_policy(folders["hoisted"], device="cpu")
+    else:
+        policy = load_policy(write_generated_checkpoint(tmp_path, small=True), device="cpu", stats="bridge_orig")
+    weight = weakref.ref(next(policy.fast_path.blocks()[0].parameters()))
+    gc.disable()
+    try:
+        del policy
+        assert weight() is None
+    finally:
+        gc.enable()
 
 
 def first_samples_signal(block, x, signal, *rest):

@@ -1,5 +1,6 @@
 """Runs a function of tensors on NumPy arrays: as it is, or as a replayed CUDA graph."""
 
+import gc
 import threading
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
@@ -51,6 +52,8 @@ class _Graph:
         # Compilation, autotuning and the libraries' workspaces all have to happen before the capture.
         for _ in range(WARM_UP_RUNS):
             run(self.inputs)
+        # A dropped graph that the collector freed during the capture would spoil it.
+        gc.collect()
         # Other threads, such as another policy's, may go on using the GPU meanwhile.
         with torch.cuda.graph(self.graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
             self.output = run(self.inputs)

@@ -1,5 +1,6 @@
 """Puts a FLOWER policy on the fast path, and checks it against the plain one."""
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -44,7 +45,9 @@ class FlowerFastPath(FastPath):
 
     def __init__(self, policy: FlowerPolicy, options: TierOptions, *, large: bool) -> None:
         super().__init__(policy.program.device, policy.network.flow.dtype, options, large=large)
-        self._policy, self._plain = policy, EagerRunner(policy.program, self.device)
+        # The policy owns this, and a cycle would keep the weights in memory after the policy has been dropped.
+        self._policy: FlowerPolicy = weakref.proxy(policy)
+        self._plain = EagerRunner(policy.program, self.device)
         self.runner: Runner = self._plain
 
     @property

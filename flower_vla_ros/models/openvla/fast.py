@@ -1,5 +1,6 @@
 """Puts an OpenVLA policy on the fast path, and checks it against the plain one."""
 
+import weakref
 from collections.abc import Sequence
 from functools import partial
 
@@ -27,7 +28,10 @@ class OpenVlaFastPath(FastPath):
 
     def __init__(self, policy: OpenVlaPolicy, options: TierOptions, *, large: bool) -> None:
         super().__init__(policy.decoder.network.device, policy.decoder.network.dtype, options, large=large)
-        self._policy, self._decoder = policy, policy.decoder
+        # The decoder owns this, and a cycle would keep the weights in memory after the policy has been dropped.
+        self._decoder: Decoder = weakref.proxy(policy.decoder)
+        self._spec, self._action_tokens = policy.spec, policy.action_tokens
+        self.prompt = policy.prompt_ids(_INSTRUCTION)
 
     def blocks(self) -> list[nn.Module]:
         return self._decoder.network.repeated_blocks()
@@ -41,10 +45,10 @@ class OpenVlaFastPath(FastPath):
 
     def shape(self, batch: int, prompt_length: int) -> tuple[int, int]:
         """What decides a pair of graphs."""
-        return batch, self._decoder.graph_length(prompt_length, len(self._policy.spec.actions))
+        return batch, self._decoder.graph_length(prompt_length, len(self._spec.actions))
 
     def self_test(self, batch: int, prompt_length: int) -> SelfTest:
-        decoder, count = self._decoder, len(self._policy.spec.actions)
+        decoder, count = self._decoder, len(self._spec.actions)
         probes = [self._probe(seed, prompt_length) for seed in range(PROBES)]
         if self.tier is Tier.EAGER:
             # There is nothing to compare, and on a CPU each pass takes seconds.
@@ -67,16 +71,15 @@ class OpenVlaFastPath(FastPath):
 
     def _probe(self, seed: int, prompt_length: int) -> Probe:
         """The prompts' lengths differ only where that keeps them in one graph with a prompt of `prompt_length`."""
-        policy, random = self._policy, np.random.default_rng(seed)
-        size, count = policy.spec.image_size, len(policy.spec.actions)
+        size, count, random = self._spec.image_size, len(self._spec.actions), np.random.default_rng(seed)
         if self.shape(1, shorter := max(prompt_length - seed, 1)) == self.shape(1, prompt_length):
             prompt_length = shorter
-        start, *words = policy.prompt_ids(_INSTRUCTION)
+        start, *words = self.prompt
         prompt = np.r_[start, np.resize(np.roll(words, seed), prompt_length - 1)]
         return {
             "view": probe_image(size, size, seed),
             "prompt": prompt,
-            "tokens": policy.action_tokens.encode(random.uniform(-1, 1, count)),
+            "tokens": self._action_tokens.encode(random.uniform(-1, 1, count)),
         }
 
 
@@ -86,6 +89,6 @@ def accelerate(policy: OpenVlaPolicy, options: TierOptions, *, large: bool) -> N
         log_choice(OpenVlaFastPath.family, decoder.network.device, decoder.network.dtype, Tier.EAGER)
         return
     policy.fast_path = path = OpenVlaFastPath(policy, options, large=large)
-    prompt_length = len(policy.prompt_ids(_INSTRUCTION))
+    prompt_length = len(path.prompt)
     path.start(path.shape(1, prompt_length), path.self_test(1, prompt_length))
     decoder.before_batch = path.before_batch
