@@ -1,7 +1,9 @@
 """Runs a function of tensors on NumPy arrays: as it is, or as a replayed CUDA graph."""
 
+import gc
 import threading
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from typing import Any, Protocol
 
 import numpy as np
@@ -50,6 +52,8 @@ class _Graph:
         # Compilation, autotuning and the libraries' workspaces all have to happen before the capture.
         for _ in range(WARM_UP_RUNS):
             run(self.inputs)
+        # A dropped graph that the collector freed during the capture would spoil it.
+        gc.collect()
         # Other threads, such as another policy's, may go on using the GPU meanwhile.
         with torch.cuda.graph(self.graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
             self.output = run(self.inputs)
@@ -105,7 +109,15 @@ class GraphRunner:
             self._graphs[key].capture(lambda tensors: self.program(tensors, *constants), self._stream, pool)
         except BaseException:
             self._drop_graphs()
+            self._end_spoiled_capture()
             raise
+
+    def _end_spoiled_capture(self) -> None:
+        """After one, torch 2.11 refuses to draw random numbers on the GPU until another capture has ended well."""
+        with suppress(RuntimeError):
+            spare = _Graph({"x": np.zeros(1, np.float32)}, self.device)
+            spare.capture(lambda tensors: -tensors["x"], self._stream, None)
+            spare.graph.reset()
 
     def _drop_graphs(self) -> None:
         """All at once: the end of any graph frees its stream's cuBLAS workspace, whose address the others hold."""
