@@ -33,6 +33,9 @@ class Code(Enum):
     DESCRIPTION_CHANGED = "description_changed"
     OUT_OF_LIMITS = "out_of_limits"
     OUTPUT_NOT_READY = "output_not_ready"
+    CONTROLLER_MISMATCH = "controller_mismatch"
+    CONTROLLER_INACTIVE = "controller_inactive"
+    RIVAL_COMMANDS = "rival_commands"
     DEAD_MAN = "dead_man"
 
     # The policy.

@@ -2,6 +2,7 @@
 
 from flower_vla_ros.control.causes import Code, StopCause
 from flower_vla_ros.control.clock import Now
+from flower_vla_ros.control.emergency_stop import PRESSED
 from flower_vla_ros.robots.profile import Profile
 
 
@@ -11,17 +12,18 @@ class Interlocks:
     def __init__(self, profile: Profile) -> None:
         self._safety = profile.safety
         self._emergency_pressed: bool | None = None
+        self._emergency_message = ""
         self._dead_man_ns: int | None = None
         self._blocks: dict[Code, StopCause] = {}
 
-    def set_emergency_stop(self, pressed: bool | None) -> StopCause | None:
+    def set_emergency_stop(self, pressed: bool | None, message: str | None = None) -> StopCause | None:
         """Returns the cause if this must stop the robot. None for `pressed` means that it is no longer known."""
         self._emergency_pressed = pressed
+        self._emergency_message = message or PRESSED
         if pressed is False:
             return None
-        return StopCause(
-            Code.EMERGENCY_STOP, f"The emergency stop {'was pressed' if pressed else 'lost its publisher'}."
-        )
+        happened = "was pressed" if self._emergency_message == PRESSED and pressed else "could not be heard"
+        return StopCause(Code.EMERGENCY_STOP, f"The emergency stop {happened}.")
 
     def set_dead_man(self, held: bool, now: Now) -> None:
         self._dead_man_ns = now.steady_ns if held else None
@@ -36,11 +38,16 @@ class Interlocks:
     def problem(self) -> StopCause | None:
         """Why nobody may command the robot."""
         if self._emergency_pressed:
-            return StopCause(Code.EMERGENCY_STOP, "The emergency stop is pressed. Release it.")
-        if self._emergency_pressed is None and (switch := self._safety.emergency_stop):
-            message = f"The state of the emergency stop is unknown. Publish it on {switch.topic}, latched or repeated."
+            return StopCause(Code.EMERGENCY_STOP, self._emergency_message)
+        if self._emergency_pressed is None and self._safety.emergency_stop:
+            topics = " and ".join(button.topic for button in self._safety.emergency_stop)
+            message = f"The state of the emergency stop is unknown. Publish it on {topics}, latched or repeated."
             return StopCause(Code.EMERGENCY_STOP, message)
-        return next(iter(self._blocks.values()), None)
+        return next((cause for code, cause in self._blocks.items() if code is not Code.OUTPUT_NOT_READY), None)
+
+    def output_problem(self) -> StopCause | None:
+        """An output without a checked listener. It is reported last, since a robot that is off explains it."""
+        return self._blocks.get(Code.OUTPUT_NOT_READY)
 
     def policy_problem(self, now: Now) -> StopCause | None:
         """Why the policy may not command the robot, although a person may."""

@@ -118,6 +118,7 @@ class Supervisor:
         step.command = self._machine.take_hold(repeat=False)
         if tick and not step.command:
             step.command = self._next_command(now)  # The plan's next goal passes through the limits.
+        step.command = step.command and self.grasps.with_halts(step.command)
         return step
 
     # The state, for reading.
@@ -180,7 +181,8 @@ class Supervisor:
 
     def start_problem(self, authority: Authority, now: Now) -> StopCause | None:
         """Why `authority` may not be given control. Only a person may start with the robot outside its limits."""
-        if (problem := self.problem(authority, now)) or authority != "policy":
+        problem = self.problem(authority, now) or self.interlocks.output_problem()
+        if problem or authority != "policy":
             return problem
         assert self.description.model
         measured = self.measured()
@@ -284,6 +286,7 @@ class Supervisor:
     def on_joints(self, positions: Mapping[str, float], header_ns: int, now: Now) -> None:
         self.sync_clock(now)
         self.sensors.add_joints(positions, header_ns, now.ros_ns)
+        self.grasps.track(positions, now.ros_ns)
         if not isinstance(self.state, Running):
             self.grasps.observe(positions)
 
@@ -297,9 +300,10 @@ class Supervisor:
             with suppress(FlowerError):
                 self.take_over(now)
 
-    def on_emergency_stop(self, pressed: bool | None) -> None:
-        """None means that its state is no longer known."""
-        if cause := self.interlocks.set_emergency_stop(pressed):
+    def on_emergency_stop(self, pressed: bool | None, message: str | None = None) -> None:
+        """None means that its state is no longer known. `message` says why it counts as pressed."""
+        if cause := self.interlocks.set_emergency_stop(pressed, message):
+            self.grasps.halt()
             self.stop(cause)
 
     def on_dead_man(self, held: bool, now: Now) -> None:
@@ -419,7 +423,7 @@ class Supervisor:
         # Just after a command the robot still lags behind it, so starting at the measurement would be a step backwards.
         if now.ros_ns - self._ticked_ns > self._max_input_age_ns:
             self._last_command = {}
-        sent = self.grasps.commands | self._last_command
+        sent = self.grasps.continued(self._last_command)
         self._ticked_ns = now.ros_ns - self._period_ns
         dimensions = self.mapping.dimensions if self.mapping and self.authority == "policy" else {}
         binary = [name for name, dimension in dimensions.items() if dimension.binary]

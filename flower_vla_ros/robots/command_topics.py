@@ -127,6 +127,7 @@ class Output(Stream):
     horizon_s: float | None = Field(None, gt=0, le=0.2)
     lead_s: float = Field(0, ge=0)
     max_effort: float | None = Field(None, gt=0)
+    allow_unchecked: bool = False
 
     @model_validator(mode="after")
     def _stops_without_us(self) -> "Output":

@@ -3,7 +3,7 @@
 import math
 from typing import Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_serializer, model_validator
 
 from flower_vla_ros.common.config_files import StrictModel
 from flower_vla_ros.robots.command_topics import TOPIC_PATTERN, GripperRange, TeleopStream
@@ -166,7 +166,12 @@ class Tolerance(StrictModel):
 class Safety(StrictModel):
     max_input_age_s: float = Field(0.5, gt=0, le=10)
     blend_s: float = Field(1.0, gt=0)
-    emergency_stop: Button | None = None
+    emergency_stop: tuple[Button, ...] = ()
+    emergency_stop_timeout_s: float = Field(0.5, gt=0, le=5)
+    grasp_settle_s: float = Field(0.3, gt=0)
+    discovery_s: float = Field(2.0, gt=0)
+    rival_quiet_s: float = Field(1.5, gt=0)
+    max_clock_offset_s: float = Field(0.01, ge=0, le=0.02)
     dead_man: Button | None = None
     dead_man_timeout_s: float = Field(0.5, gt=0, le=5)
     settle_s: float = Field(0.25, gt=0, le=10)
@@ -174,6 +179,17 @@ class Safety(StrictModel):
     max_disagreement: Tolerance = Tolerance(rad=0.05, m=0.01)
     max_frozen_s: float = Field(1.0, gt=0)
     black_level: int = Field(12, ge=0, le=255)
+
+    @field_validator("emergency_stop", "dead_man", mode="before")
+    @classmethod
+    def _names_a_button(cls, button: Any, info: ValidationInfo) -> Any:
+        if button is None:
+            raise ValueError("it is blank, so the robot would run without it. Give its topic, or remove the key.")
+        return [button] if info.field_name == "emergency_stop" and not isinstance(button, list | tuple) else button
+
+    @model_serializer(mode="wrap")
+    def _without_blanks(self, serialize: Any) -> Any:
+        return {key: value for key, value in serialize(self).items() if value is not None}
 
 
 class Column(StrictModel):

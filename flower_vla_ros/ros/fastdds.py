@@ -8,6 +8,7 @@ the files in /dev/shm, as systemd does at logout, has the same effect on later s
 Its rmw also loses a guard condition that is triggered just as the executor wakes. The node's watch timer covers that.
 """
 
+import math
 import os
 import re
 import time
@@ -21,6 +22,8 @@ from rclpy.node import Node
 from flower_vla_ros.common.environment import CONFIG, DDS_PROFILE_VARIABLES
 from flower_vla_ros.control.causes import Code, StopCause
 from flower_vla_ros.errors import FlowerError
+
+JAZZY_RCLPY = 7
 
 _LOCK = re.compile(r"(/dev/shm/fast\w+_port(\d+))_el")
 """Only a port's listener holds this file."""
@@ -40,13 +43,20 @@ class LostPortError(FlowerError):
     """To hear every sender again, create a node in a new context while `reserving_ports` of the old one."""
 
 
+def rclpy_major_version() -> float:
+    """Tells the ROS distribution, also where ROS_DISTRO is not set. An rclpy without metadata counts as the newest."""
+    return min((int(found.version.split(".")[0]) for found in metadata.distributions(name="rclpy")), default=math.inf)
+
+
 def transport_environment() -> dict[str, str]:
     """Selects the Fast DDS profile that carries camera frames without loss, unless the user has set a profile."""
     if any(os.environ.get(name) for name in DDS_PROFILE_VARIABLES):
         return {}
-    # The variable was renamed after Jazzy, whose rclpy is 7. With both set, Fast DDS reads it twice and complains.
-    old = any(int(found.version.split(".")[0]) <= 7 for found in metadata.distributions(name="rclpy"))
-    return {DDS_PROFILE_VARIABLES[old]: str(CONFIG / "fastdds.xml")}
+    # The variable was renamed after Jazzy. With both set, Fast DDS reads it twice and complains.
+    variable = DDS_PROFILE_VARIABLES[rclpy_major_version() <= JAZZY_RCLPY]
+    # Humble only adds a loopback transport to a profile's own, whose UDP would still reach the network.
+    local = os.environ.get("ROS_LOCALHOST_ONLY") == "1"
+    return {variable: str(CONFIG / ("fastdds_localhost.xml" if local else "fastdds.xml"))}
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from flower_vla_ros.robots.command_topics import Stream, TeleopStream, named_pos
 from flower_vla_ros.robots.image_decoding import check_image, decode_image, decode_preview
 from flower_vla_ros.robots.pose import Pose
 from flower_vla_ros.robots.schema import Button, JointStates
+from flower_vla_ros.ros.emergency_stops import EmergencyStopTopics
 from flower_vla_ros.ros.runtime import now, to_core_time
 from flower_vla_ros.ros.subscriptions import MatchedSubscription, interface
 
@@ -53,7 +54,10 @@ class InputTopics:
             self.add(_readable_type(teleop), teleop.topic, partial(self._teleop, teleop))
         self._button(profile.teleop.button, self._takeover)
         self._button(safety.dead_man, lambda held: supervisor.on_dead_man(bool(held), now(node)))
-        self._emergency = self._button(safety.emergency_stop, supervisor.on_emergency_stop, latched=True)
+        self._emergency = EmergencyStopTopics(supervisor)
+        for index, button in enumerate(safety.emergency_stop):
+            if subscription := self._button(button, partial(self._emergency.hear, index), latched=True):
+                self._emergency.add(subscription)
 
     @property
     def sensors(self) -> list[MatchedSubscription]:
@@ -83,14 +87,12 @@ class InputTopics:
 
     def watch_graph(self) -> None:
         """Adapts to publishers that have come or gone, and reports what is wrong with them. Call it regularly."""
-        had_emergency_stop = self._emergency and self._emergency.publishers
         for subscription in self.subscriptions:
             subscription.match()
         for role, subscription in self.cameras.items():
             if mismatch := subscription.mismatch():
                 self._supervisor.sensors.cameras[role].reject(mismatch)
-        if had_emergency_stop and self._emergency and not self._emergency.publishers:
-            self._supervisor.on_emergency_stop(None)
+        self._emergency.watch_graph()
         # A clock that returns to zero after it has run is a rewind, which the supervisor handles.
         self._clock_ran = self._clock_ran or self._node.get_clock().now().nanoseconds > 0
         silent = "use_sim_time is set, but /clock is silent or still at 0. Run the simulator, or remove use_sim_time."

@@ -9,7 +9,7 @@ from rclpy.context import Context
 from std_msgs.msg import String
 from std_srvs.srv import Trigger
 
-from flower_vla_ros.control.causes import SHUT_DOWN, Code, StopCause
+from flower_vla_ros.control.causes import SHUT_DOWN, StopCause
 from flower_vla_ros.control.clock import Now
 from flower_vla_ros.control.core import Core
 from flower_vla_ros.control.parameters import NODE_NAME
@@ -53,7 +53,7 @@ class PolicyNode:
             node.create_service(Trigger, f"~/{name}", partial(self._serve, action))
 
         self._status = StatusTopics(node, supervisor, core.parameters)
-        self._outputs = CommandOutputs(node, supervisor.profile, dry_run=core.parameters.dry_run)
+        self._outputs = CommandOutputs(node, supervisor, self._on_event, dry_run=core.parameters.dry_run)
         self._inputs = self._input_topics(node, supervisor, self._on_event)
         self._instructions = self._inputs.add(
             String, "~/instruction", lambda text: supervisor.set_instruction(text.data), latched=True
@@ -111,7 +111,7 @@ class PolicyNode:
         moment = now(self.node)
         step = self._step(moment, tick=tick)
         if step.command:
-            self._send(step.command)
+            self._send(step.command, moment.steady_ns)
         if tick:
             self._diagnostics.count_tick(moment.ros_ns if step.command else None)
         self._show(step, moment)
@@ -121,14 +121,15 @@ class PolicyNode:
 
     def _step(self, moment: Now, *, tick: bool) -> Step:
         self._follow_policy()
+        self._outputs.before_step(tick=tick)
         step = self.supervisor.step(moment, tick=tick)
         if step.started_from:
             self._outputs.forget_goals(step.started_from)
         self._follow_policy()
         return step
 
-    def _send(self, command: Values) -> None:
-        self._outputs.send(command, stopped=self.supervisor.authority == "stopped")
+    def _send(self, command: Values, made_ns: int | None = None) -> None:
+        self._outputs.send(command, made_ns)
 
     def _show(self, step: Step, moment: Now) -> None:
         if not (step.answer and isinstance(step.answer.result, ActionChunk)):
@@ -172,7 +173,7 @@ class PolicyNode:
             self._visualization.select_cameras()
             self._policy_version = supervisor.policy_version
         self._inputs.watch_graph()
-        supervisor.interlocks.block(Code.OUTPUT_NOT_READY, self._outputs.problem())
+        self._outputs.watch_graph(self._inputs.sensors)
 
     def _watch(self) -> None:
         """Keeps supervising while ROS time stands still, and makes up for a wake-up that the middleware has lost."""

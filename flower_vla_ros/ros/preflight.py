@@ -15,6 +15,7 @@ from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import Policy
 from flower_vla_ros.robots.command_topics import GOAL_TYPES, stamp_ns
 from flower_vla_ros.robots.profile import Profile
+from flower_vla_ros.ros.fastdds import JAZZY_RCLPY, rclpy_major_version
 from flower_vla_ros.ros.inputs import InputTopics
 from flower_vla_ros.ros.outputs import CommandOutputs, CommandTopic
 from flower_vla_ros.ros.parameters import new_node
@@ -47,20 +48,22 @@ def check_graph(
         supervisor.set_policy(policy)
         inputs = InputTopics(node, supervisor)
         inputs.select_cameras()
-        outputs = CommandOutputs(node, profile, dry_run=True)
+        outputs = CommandOutputs(node, supervisor, dry_run=True)
         outputs.select(supervisor.channels)
 
         def watch_graph() -> None:
             inputs.watch_graph()
-            outputs.problem()  # Asks each controller for its settings.
+            outputs.watch_graph(inputs.sensors)
+            for sender in outputs.senders:
+                sender.rival()  # Reads the commands that have arrived.
 
         node.create_timer(0.1, watch_graph, clock=STEADY)
-        _listen(node, 1.5)
+        _listen(node, max(profile.safety.discovery_s, profile.safety.rival_quiet_s))
         before = [sensor.received for sensor in inputs.sensors]
         _listen(node, seconds)
         rates = [(sensor.received - count) / seconds for sensor, count in zip(inputs.sensors, before, strict=True)]
         inputs_ready = not supervisor.sensors.problem(now(node).ros_ns)
-        findings = [*_sensors(node, supervisor, inputs, rates), *_robot(node, supervisor), *_outputs(node, outputs)]
+        findings = [*_sensors(node, supervisor, inputs, rates), *_robot(node, supervisor), *_outputs(outputs)]
         if policy and inputs_ready:
             findings += _policy(policy, supervisor.sensors.snapshot(), parameters, pictures)
         return Report(findings, _record_command(node, profile, inputs))
@@ -115,31 +118,23 @@ def _robot(node: Node, supervisor: Supervisor) -> Iterator[Finding]:
         fault = model.out_of_bounds(supervisor.channels, measured.commands, measured.pose)
     yield Finding("limits", found, fault)
     safety = supervisor.profile.safety
-    for subject, button in (("emergency stop", safety.emergency_stop), ("dead-man button", safety.dead_man)):
+    buttons = [*(("emergency stop", button) for button in safety.emergency_stop), ("dead-man button", safety.dead_man)]
+    for subject, button in buttons:
         if button:
             count = node.count_publishers(node.resolve_topic_name(button.topic))
             yield Finding(subject, f"{count} publishers", None if count else f"Publish {button.topic}.")
 
 
-def _outputs(node: Node, outputs: CommandOutputs) -> Iterator[Finding]:
+def _outputs(outputs: CommandOutputs) -> Iterator[Finding]:
     for sender in outputs.senders:
-        if sender.output.type in GOAL_TYPES:
-            served = node.count_publishers(f"{sender.topic}/_action/status")
-            yield Finding(sender.topic, f"{served} action servers", None if served else "Start the gripper's driver.")
-            continue
-        listeners = node.get_subscriptions_info_by_topic(sender.topic)
-        kinds = sorted({listener.topic_type for listener in listeners})
-        rivals = [i.node_name for i in node.get_publishers_info_by_topic(sender.topic) if i.node_name != NODE_NAME]
-        found, fault = f"{len(listeners)} subscribers", sender.problem()
-        if isinstance(sender, CommandTopic) and (order := sender.controller_order()):
+        found = f"{len(sender.listeners)} {'action servers' if sender.output.type in GOAL_TYPES else 'subscribers'}"
+        controller = sender.listeners.controller
+        if controller and (order := controller.settings.get("joints")):
             found += f", controller order {', '.join(order)}"
-        if rivals:
-            fault = f"{', '.join(rivals)} also publishes here. Stop it, or remap it to one of teleop.inputs."
-        elif not listeners:
-            fault = "Nothing listens. Start the controller, or correct the topic."
-        elif sender.output.ros_type not in kinds:
-            fault = f"It takes {', '.join(kinds)}, but the profile sends {sender.output.ros_type}. Correct `type`."
-        yield Finding(sender.topic, found, fault)
+        if isinstance(sender, CommandTopic) and sender.output.type == "JointTrajectory":
+            found += ", stamped points" if sender.points.can_stamp else ", one point at a time"
+        problems = [sender.rival(), *(problem.message for problem in sender.problems())]
+        yield Finding(sender.topic, found, next(filter(None, problems), None))
 
 
 def _policy(policy: Policy, snapshot: Snapshot, parameters: Parameters, pictures: Path) -> Iterator[Finding]:
@@ -177,4 +172,6 @@ def _record_command(node: Node, profile: Profile, inputs: InputTopics) -> str:
     others = [profile.description_topic, *(f"{NODE_NAME}/{name}" for name in _NODE_TOPICS)]
     topics = [sensor.topic for sensor in inputs.sensors] + [node.resolve_topic_name(topic) for topic in others]
     sim_time = " --use-sim-time" if node.get_parameter("use_sim_time").value else ""
-    return f"ros2 bag record{sim_time} {' '.join(topics)}"
+    # Humble takes topics only positionally, and Lyrical only after --topics.
+    flag = " --topics" if rclpy_major_version() >= JAZZY_RCLPY else ""
+    return f"ros2 bag record{sim_time}{flag} {' '.join(topics)}"

@@ -1,13 +1,13 @@
 """Subscriptions that adapt their QoS to their publishers'."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any
 
 from rclpy.node import Node
 from rclpy.qos import DurabilityPolicy, QoSProfile, ReliabilityPolicy
-from rclpy.subscription import SubscriptionEventCallbacks  # Its own module was renamed after Humble.
+from rclpy.subscription import Subscription, SubscriptionEventCallbacks  # Its own module was renamed after Humble.
 
 from flower_vla_ros.errors import FlowerError
 
@@ -22,6 +22,20 @@ def interface(name: str) -> Any:
         return getattr(import_module(f"{package}.{kind}"), class_name)
     except (ImportError, AttributeError) as error:
         raise FlowerError(f"Cannot import {name} ({error}). Install {package}, and source its workspace.") from None
+
+
+def full_name(endpoint: Any) -> str:
+    """The name of the node that has this publisher or subscription, with its namespace."""
+    return f"{endpoint.node_namespace.rstrip('/')}/{endpoint.node_name}"
+
+
+def quiet_subscription(
+    node: Node, kind: Any, topic: str, callback: Callable[..., None], qos: QoSProfile, depth: int = 0, **options: Any
+) -> Any:
+    """A subscription without rclpy's handler for incompatible QoS, which warns and slows every turn of the executor."""
+    qos = QoSProfile(depth=depth or qos.depth, reliability=qos.reliability, durability=qos.durability)
+    quiet = SubscriptionEventCallbacks(use_default_callbacks=False)
+    return node.create_subscription(kind, topic, callback, qos, event_callbacks=quiet, **options)
 
 
 class MatchedSubscription:
@@ -47,6 +61,8 @@ class MatchedSubscription:
         self.received = 0
         self.last: Any = None
         self.received_ns = 0
+        self.sender: bytes | None = None
+        """The GID of the last message's publisher. ROS reports it from Kilted on."""
         self._kept: deque[Any] = deque(maxlen=_REMEMBERED)
         self._skipped: list[Any] = []
         self.match()
@@ -88,10 +104,7 @@ class MatchedSubscription:
                 durability=DurabilityPolicy.TRANSIENT_LOCAL if kept else DurabilityPolicy.VOLATILE,
             )
             # rclpy would warn of each incompatible publisher, although another of our subscriptions receives it.
-            quiet = SubscriptionEventCallbacks(use_default_callbacks=False)
-            subscription = self._node.create_subscription(
-                self._type, self.topic, self._receive_kept if kept else self._receive, qos, event_callbacks=quiet
-            )
+            subscription = quiet_subscription(self._node, self._type, self.topic, self._receiver(kept=kept), qos)
             self._subscriptions[reliable, kept] = subscription
 
     def close(self) -> None:
@@ -107,12 +120,18 @@ class MatchedSubscription:
                 return f"{self.topic} is best effort, but the profile asks for reliable. Remove `reliability`."
         return None
 
-    def _receive_kept(self, message: Any) -> None:
-        if message not in self._skipped:
-            self._kept.append(message)
-            self._receive(message)
+    def _receiver(self, *, kept: bool) -> Callable[..., None]:
+        """rclpy passes a message's details only to a callback that needs two arguments, and not at all on Humble."""
+        if hasattr(Subscription, "CallbackType"):
+            return lambda message, details: self._receive(message, details, kept=kept)
+        return lambda message: self._receive(message, {}, kept=kept)
 
-    def _receive(self, message: Any) -> None:
+    def _receive(self, message: Any, details: Mapping[str, Any], *, kept: bool) -> None:
+        if kept:
+            if message in self._skipped:
+                return
+            self._kept.append(message)
+        self.sender = bytes(gid["data"]) if (gid := details.get("publisher_gid")) else None
         self.received += 1
         self.last, self.received_ns = message, self._node.get_clock().now().nanoseconds
         self._callback(message)

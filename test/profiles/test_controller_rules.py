@@ -11,16 +11,18 @@ from rclpy.qos import QoSProfile, qos_profile_sensor_data
 from sensor_msgs.msg import ChannelFloat32, JointState
 from std_msgs.msg import Float64MultiArray, Header
 from support import controllers as c
+from support.listeners import watching
 from support.robots import JOINTS, ScriptedPolicy, arm, arm_data, spec_for
 from support.ros import StandInRobot, patient, running_node
 from trajectory_msgs.msg import JointTrajectory, JointTrajectoryPoint
 
 from flower_vla_ros.robots.profile import load_profile
-from flower_vla_ros.ros.ros2_control_checks import ControllerSettings
 from flower_vla_ros.ros.runtime import LATCHED
+from flower_vla_ros.ros.subscriptions import interface
 
 NOW_S = 100
 AB = ["a", "b"]
+CLOSED_LOOP = {"open_loop_control": False}
 FINGERS = ["finger1", "finger2"]
 
 
@@ -145,7 +147,9 @@ def test_another_joint_order_blocks_the_start_until_it_is_corrected(graph):
     profile = patient(arm(outputs=outputs, actions={"joint_single": arm_data()["actions"]["joint_single"]}))
     StandInRobot(graph, profile)
     with (
-        c.controller_node(graph, "arm/commands", c.ForwardController(order[::-1]).parameters) as controller,
+        c.controller_node(
+            graph, "arm/commands", c.ForwardController(order[::-1]).parameters, Float64MultiArray
+        ) as controller,
         running_node(graph, profile, ScriptedPolicy(spec_for(profile, "joint_single"), [0.1] * 8)),
     ):
         graph.wait_for_status("orders its joints ['finger', 'j6'")
@@ -166,6 +170,15 @@ def test_another_joint_order_blocks_the_start_until_it_is_corrected(graph):
         ("ur5e", {"interpolate_from_desired_state": False, "open_loop_control": False}, "desired_state: true"),
         ("ur5e", {"open_loop_control": False}, "open_loop_control: true"),
         ("ur5e", {"interpolate_from_desired_state": False, "open_loop_control": True}, None),
+        ("ur5e", {"interpolate_from_desired_state": True, "state_publish_rate": 50.0, **CLOSED_LOOP}, "open_loop"),
+        ("ur5e", {"interpolation_method": "none"}, "Set it to splines"),
+        ("ur5e", {"command_interfaces": ["effort"], "gains.shoulder_pan_joint.p": 1.0}, "no gains for shoulder_lift"),
+        ("ur5e", {"command_interfaces": ["velocity"], "open_loop_control": True}, "switches its feedback off"),
+        ("so101", {"interface_names": ["position", "effort"]}, "for its effort interface"),
+        ("ur5e_servo", {"cmd_vel_timeout": 100}, None),
+        ("ur5e_servo", {"cmd_vel_timeout": 500}, "cmd_vel_timeout 500 ms"),
+        ("ur5e_servo", {"reference_timeout": 1.0}, "reference_timeout 1,"),
+        ("franka_cartesian", {"base_frame": "world"}, "base_frame 'world'"),
         ("ur5e_servo", {"moveit_servo.command_in_type": "unitless"}, "speed_units"),
         (
             "ur5e_servo",
@@ -181,12 +194,12 @@ def test_another_joint_order_blocks_the_start_until_it_is_corrected(graph):
 def test_a_controller_that_would_move_wrongly_is_found_by_its_parameters(graph, robot, parameters, fault):
     profile = load_profile(robot)
     output = profile.outputs[0]
-    settings = ControllerSettings(graph.node, profile, output, graph.node.resolve_topic_name(output.topic))
-    assert settings.problem() is None
-    with c.controller_node(graph, output.topic, parameters):
-        graph.wait_for(lambda: "not yet reported" in (settings.problem() or ""))
-        graph.wait_for(lambda: (settings.problem(), settings.values)[1] is not None)
-        assert fault in settings.problem() if fault else settings.problem() is None
+    problem = watching(graph, profile, output)
+    assert "Nothing listens" in problem()
+    with c.controller_node(graph, output.topic, parameters, interface(output.ros_type)):
+        graph.wait_for(lambda: "not yet reported" in problem())
+        graph.wait_for(lambda: "not yet" not in problem())
+        assert fault in problem() if fault else problem() == ""
 
 
 def test_a_controller_that_is_unloaded_stops_the_policy_until_it_is_back(graph):
@@ -196,8 +209,8 @@ def test_a_controller_that_is_unloaded_stops_the_policy_until_it_is_back(graph):
     StandInRobot(graph, profile)
     with running_node(graph, profile, ScriptedPolicy(spec_for(profile, "joint_single"), [0.1] * 8)) as node:
         for _ in range(2):
-            with c.controller_node(graph, "arm/commands", {"joints": order}):
-                graph.wait_for(node._outputs.senders[0].controller_order)
+            with c.controller_node(graph, "arm/commands", {"joints": order}, Float64MultiArray):
+                graph.wait_for(lambda: node._outputs.senders[0].listeners.controller)
                 graph.start()
                 graph.wait_for_status("commanding")
             graph.wait_for(lambda: "has gone" in graph.status, patience_s=30)

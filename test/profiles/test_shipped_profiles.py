@@ -130,9 +130,9 @@ def checked_robot(graph, name):
     profile = patient(c.runnable(load_profile(name)))
     profile = profile.model_copy(update={"safety": profile.safety.model_copy(update={"blend_s": 0.1})})
     with ExitStack() as stack:
-        for topic, checker in checkers.items():
-            if parameters := getattr(checker, "parameters", None):
-                stack.enter_context(c.controller_node(graph, topic, parameters))
+        for output in profile.outputs:
+            if parameters := getattr(checkers[output.topic], "parameters", None):
+                stack.enter_context(c.controller_node(graph, output.topic, parameters, interface(output.ros_type)))
         yield CheckedRobot(graph, profile, checkers), closed
 
 
@@ -217,7 +217,7 @@ def test_commands_keep_to_the_controllers_rules(graph, monkeypatch, name, space)
 def recording(graph, path, command):
     """As `ros2 bag record`: the bytes of each of the command's topics that is published."""
     heard, kinds = [], {}
-    for topic in command.split()[3:]:
+    for topic in (word for word in command.split() if word.startswith("/")):
         for publisher in graph.node.get_publishers_info_by_topic(topic)[:1]:
             kinds[topic] = publisher.topic_type
             qos = LATCHED if publisher.qos_profile.durability == LATCHED.durability else qos_profile_sensor_data

@@ -37,7 +37,8 @@ def test_a_sound_graph_has_no_fault_and_nothing_moves(graph, tmp_path):
 def test_each_fault_comes_with_its_fix(graph, tmp_path):
     profile = patient(mobile())
     StandInRobot(graph, profile).silent.add("right/j2")
-    graph.node.create_publisher(Twist, "cmd_vel", 1)
+    rival = graph.node.create_publisher(Twist, "cmd_vel", 1)
+    graph.node.create_timer(0.1, lambda: rival.publish(Twist()))
     outputs = [output.model_dump(exclude_defaults=True) for output in profile.outputs]
     outputs[0]["topic"], outputs[1]["type"] = "left/typo", "JointTrajectory"
     cameras = {"primary": {"topic": "primary/image_raw", "reliability": "reliable"}, "wrist": "wrist/typo"}
@@ -51,9 +52,9 @@ def test_each_fault_comes_with_its_fix(graph, tmp_path):
         "primary/image_raw": "is best effort",
         "wrist/typo": f"{graph.namespace}/primary/image_raw",
         "joint names": "right/j2",
-        "cmd_vel": "test also publishes here",
+        "cmd_vel": "test also publishes commands",
         "left/typo": "Nothing listens",
-        "right/command": "It takes sensor_msgs/msg/JointState",
+        "right/command": "takes sensor_msgs/msg/JointState",
     }
     for subject, fault in faults.items():
         assert fault in found[subject].fault

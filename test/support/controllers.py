@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 import numpy as np
-from rclpy.action import ActionClient, ActionServer, GoalResponse
+from rclpy.action import ActionClient, ActionServer, CancelResponse, GoalResponse
 from rclpy.node import Node
 from rclpy.qos import DurabilityPolicy, ReliabilityPolicy
 from sensor_msgs.msg import JointState
@@ -252,11 +252,12 @@ class GripperController:
         return {self.joint: position}
 
 
-def controller_node(graph, topic, parameters):
-    """The node whose private topic `topic` is."""
+def controller_node(graph, topic, parameters, kind):
+    """The node whose private topic `topic` is. It subscribes to it, with the message type `kind`."""
     namespace, name, _ = graph.node.resolve_topic_name(topic).rsplit("/", 2)
     node = Node(name, namespace=namespace, enable_rosout=False)
     node.declare_parameters("", list(parameters.items()))
+    node.create_subscription(kind, graph.node.resolve_topic_name(topic), lambda _: None, 1)
     return graph.hosting(node)
 
 
@@ -265,15 +266,16 @@ class GripperServer:
 
     def __init__(self, node, kind, topic, on_goal=lambda _: True):
         self.goals, self._on_goal = [], on_goal
-        self._type = outputs.interface(f"control_msgs/action/{kind}") if HAS_CONTROL_MSGS else _carrier()
+        self.type = outputs.interface(f"control_msgs/action/{kind}") if HAS_CONTROL_MSGS else _carrier()
         self.running = []
         # A goal stays unfinished until a test ends it, as when fingers stall on an object.
         self.server = ActionServer(
             node,
-            self._type,
+            self.type,
             topic,
             self._abort,
             goal_callback=self._answer,
+            cancel_callback=lambda _: CancelResponse.ACCEPT,
             handle_accepted_callback=self.running.append,
         )
 
@@ -283,7 +285,7 @@ class GripperServer:
 
     def _abort(self, handle):
         handle.abort()
-        return self._type.Result()
+        return self.type.Result()
 
     @property
     def positions(self):
