@@ -17,7 +17,7 @@ from trajectory_msgs.msg import JointTrajectoryPoint
 from flower_vla_ros.control.causes import Code, StopCause
 from flower_vla_ros.control.clock import Now
 from flower_vla_ros.control.grasp_memory import GraspMemory
-from flower_vla_ros.control.state import Loading, Running, Stopped
+from flower_vla_ros.control.state import Braking, Loading, Running, Stopped
 from flower_vla_ros.control.supervisor import Supervisor
 from flower_vla_ros.control.trajectory_points import ControllerTiming, TrajectoryPoints
 from flower_vla_ros.errors import FlowerError
@@ -69,6 +69,10 @@ class CommandTopic:
         if self._publisher:
             self._rivals.count_own()
             self._publisher.publish(self._message(command, made))
+
+    def settle(self, supervisor: Supervisor) -> None:
+        """Call it between motions. The robot may be moved before the next one, which must not replay these points."""
+        self.points.restart()
 
     def poll(self, sensors: Sequence[MatchedSubscription]) -> None:
         self.listeners.poll()
@@ -221,8 +225,9 @@ class GripperGoals:
         self._accepted, self._found, self._wanted = None, measured[self._name], None
         self._delivered = grasps.commands.get(self._name)
 
-    def settle(self, grasps: GraspMemory) -> None:
+    def settle(self, supervisor: Supervisor) -> None:
         """Call it between motions. It withdraws a command that has not gone out, and cancels a goal that was halted."""
+        grasps = supervisor.grasps
         if self._wanted is not None and self._wanted not in (self._delivered, *self._unanswered[-1:]):
             grasps.withdraw(self._name, self._wanted, self._delivered)
         if self._name in grasps.halted and self._running:
@@ -307,8 +312,10 @@ class CommandOutputs:
         """`made_ns` is the monotonic time of the step that made the command."""
         made, moving = self._clocks(made_ns), isinstance(self._supervisor.state, Running)
         for sender in self.senders:
+            if not all(name in command for name in sender.output.channels):
+                sender.settle(self._supervisor)
             # A goal that was still waiting for its turn would open the hand after the stop.
-            if (moving or isinstance(sender, CommandTopic)) and all(name in command for name in sender.output.channels):
+            elif moving or isinstance(sender, CommandTopic):
                 sender.send(command, made)
         if moving:
             self._last_command = command
@@ -328,8 +335,8 @@ class CommandOutputs:
             self._judge()
         if not isinstance(self._supervisor.state, Running):
             for sender in self.senders:
-                if isinstance(sender, GripperGoals):
-                    sender.settle(self._supervisor.grasps)
+                if isinstance(sender, GripperGoals) or not isinstance(self._supervisor.state, Braking):
+                    sender.settle(self._supervisor)
 
     def forget_goals(self, measured: Values) -> None:
         for sender in self.senders:
