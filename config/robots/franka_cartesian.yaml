@@ -17,6 +17,7 @@ joints:  # Only measured.
   fr3_joint6: *joint
   fr3_joint7: *joint
 grippers:
+  # Check: default_grasp_epsilon in franka_gripper_node.yaml must be 0.08, or the hand lets go of what it grasps.
   # Half the opening width. The hand aborts a goal beyond its homed width, and is busy for a second with each goal.
   fr3_finger_joint1: {open: 0.039, closed: 0, binary: true, hysteresis: 0.2, min_dwell_s: 1.0}
 end_effector:

@@ -17,6 +17,7 @@ joints:  # Check: a Panda has other names and ranges.
   fr3_joint6: {unit: rad, min: 0.55, max: 4.51, max_velocity: 1.0}
   fr3_joint7: {unit: rad, min: -3.01, max: 3.01, max_velocity: 1.0}
 grippers:
+  # Check: default_grasp_epsilon in franka_gripper_node.yaml must be 0.08, or the hand lets go of what it grasps.
   # Half the opening width. The hand aborts a goal beyond its homed width, and is busy for a second with each goal.
   fr3_finger_joint1: {open: 0.039, closed: 0, binary: true, hysteresis: 0.2, min_dwell_s: 1.0}
 

@@ -24,7 +24,7 @@ actions:
 outputs:
   - type: interbotix_xs_msgs/msg/JointGroupCommand
     topic: wx250s/commands/joint_group
-    constants: {name: arm}
+    constants: {name: arm}  # Check: its profile_velocity must be 0, or each command is spread over 2 s.
     fields:  # Check: the order of groups.arm in the motor configuration, and that the group is in position mode.
       cmd: [waist, shoulder, elbow, forearm_roll, wrist_angle, wrist_rotate]
   - type: interbotix_xs_msgs/msg/JointSingleCommand

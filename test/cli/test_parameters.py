@@ -91,7 +91,10 @@ def test_each_launch_argument_is_a_parameter_and_each_parameter_is_in_the_manual
 def test_a_users_dds_profile_is_kept_except_in_isolation(monkeypatch):
     for name in ("FASTDDS_DEFAULT_PROFILES_FILE", "FASTRTPS_DEFAULT_PROFILES_FILE"):
         monkeypatch.setenv(name, "")
+    monkeypatch.delenv("ROS_LOCALHOST_ONLY", raising=False)
     assert list(transport_environment().values()) == [str(CONFIG / "fastdds.xml")]
+    monkeypatch.setenv("ROS_LOCALHOST_ONLY", "1")
+    assert list(transport_environment().values()) == [str(CONFIG / "fastdds_localhost.xml")]
     monkeypatch.setenv("FASTRTPS_DEFAULT_PROFILES_FILE", "lab.xml")
     assert transport_environment() == {}
     isolated = isolated_environment()

@@ -18,6 +18,7 @@ HAND = {"type": "GripperCommand", "topic": "hand", "joints": ["finger"], "max_ef
 def robot_and_policy(graph, hand=None, **safety):
     outputs = [output.model_dump(exclude_defaults=True) for output in arm().outputs[:2]]
     changes = {"outputs": [outputs[0], hand or outputs[1]], "actions": {"joint_single": [*JOINTS, "finger"]}}
+    changes["teleop"] = {"inputs": [{"type": "JointState", "topic": "leader", "joints": [*JOINTS, "finger"]}]}
     changes["grippers"] = {"finger": GRIPPER | {"binary": bool(hand)}}
     profile = patient(arm(**changes, safety={"blend_s": 0.02, "rival_quiet_s": 0.5} | safety))
     return StandInRobot(graph, profile), ScriptedPolicy(spec_for(profile, "joint_single"), [0.1] * 7 + [1])
@@ -130,10 +131,9 @@ def test_an_emergency_stop_cancels_a_goal_unless_it_is_a_finished_grasp(graph, m
 def test_a_goal_that_was_rejected_before_a_stop_does_not_go_out_at_a_takeover(graph, monkeypatch):
     c.carry_goals(monkeypatch)
     robot, policy = robot_and_policy(graph, HAND)
-    teleop = arm(teleop={"inputs": [{"type": "JointState", "topic": "leader", "joints": [*JOINTS, "finger"]}]}).teleop
     server = c.GripperServer(graph.node, "GripperCommand", "hand", lambda _: len(server.goals) == 1)
     policy.script = [0.1] * 7 + [0]
-    with running_node(graph, robot.profile.model_copy(update={"teleop": teleop}), policy):
+    with running_node(graph, robot.profile, policy):
         graph.start()
         graph.wait_for(lambda: server.running)
         policy.script = [0.1] * 7 + [1]
