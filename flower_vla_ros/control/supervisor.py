@@ -327,7 +327,8 @@ class Supervisor:
         # A reset empties the sensor buffers. They get as long to refill as an input may be old, and to settle.
         reset_ns = target.reset_ns if isinstance(target, Waiting) else None
         refilling = reset_ns is not None and now.ros_ns - reset_ns <= self._refill_ns
-        if not (problem := self.problem(target.authority, now, sensors=not refilling)):
+        problem = self.problem(target.authority, now, sensors=not refilling) or self.interlocks.output_problem()
+        if not problem:
             return
         if self._simulated and problem.code in JUMPS:
             self.reset(now, keep_monitors=True)  # They will tell if the robot jumps back.
