@@ -21,6 +21,9 @@ Quantity = Literal["joint", "gripper", "translation", "rotation", "velocity", "u
 RotationForm = Literal["rotation_vector", "euler_xyz", "euler_xyz_difference"]
 
 
+Flip = Literal["flip_vertical", "flip_horizontal"]
+
+
 class Dimension(StrictModel):
     """The meaning of one number of an action or a state. A policy with a needed field left None can't drive a robot."""
 
@@ -39,6 +42,11 @@ class Dimension(StrictModel):
         description="euler_xyz is a turn about the fixed x, y and z axes in that order; euler_xyz_difference is "
         "added to those three angles of the pose.",
     )
+    euler_zero: Literal["pointing_down"] | None = Field(
+        None,
+        description="The orientation at which the angles of euler_xyz_difference are zero. Unset, it is that of the "
+        "base frame.",
+    )
     adds_to: Literal["target", "measured"] | None = Field(None, description="The pose that a delta starts from.")
     open: float | None = Field(None, description="The number that means an open gripper.")
     closed: float | None = None
@@ -49,6 +57,10 @@ class Dimension(StrictModel):
         if self.scale == 0 or (self.open is not None and self.open == self.closed):
             raise ValueError(f"{self.name} can't be inverted: scale must not be 0, and open must differ from closed.")
         return self
+
+    @model_serializer(mode="wrap")
+    def _without_unset_additions(self, dump: Callable[["Dimension"], dict[str, Any]]) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if value or key != "euler_zero"}
 
 
 class Preprocessing(StrictModel):
@@ -69,9 +81,16 @@ class Preprocessing(StrictModel):
         return resample(frames, self.height, self.width, self.resize) if self.resize else frames
 
 
-ADDED_SPEC_FIELDS = ("action_width", "preprocessing")
+class ProfileRecord(StrictModel):
+    """What of a robot profile shaped a policy's training data, by the profile's keys."""
+
+    settings: dict[str, str | float] = Field(description="Turns, scales, offsets and frames.")
+    topics: dict[str, tuple[str, ...]] = Field(description="The topics that had each role.")
+
+
+ADDED_SPEC_FIELDS = ("action_width", "preprocessing", "camera_flip", "trained_with")
 """Version 1 of the checkpoint format and of the server's protocol has no such keys in a spec, and its readers refuse
-unknown ones. So a policy fills these in when it loads, and a spec that lacks them is written without them."""
+unknown ones. So a server sends these beside the spec, and a spec that lacks them is written without them."""
 
 
 class PolicySpec(StrictModel):
@@ -98,6 +117,12 @@ class PolicySpec(StrictModel):
         None, gt=0, description="Columns of the action space, valid or not. A profile lists a channel for each."
     )
     preprocessing: tuple[Preprocessing, ...] = Field((), description="At most one entry for each camera.")
+    camera_flip: Flip | None = Field(
+        None,
+        description="What makes an upright camera's frame look like those that `predict` expects. The node, `check` "
+        "and `replay` apply it. `predict` does not.",
+    )
+    trained_with: ProfileRecord | None = None
 
     @model_validator(mode="after")
     def _preprocesses_its_cameras(self) -> "PolicySpec":
@@ -214,6 +239,13 @@ class Policy(Protocol):
             columns.append([unset] * count if values is None else values)
         requests = [checked_request(self.spec, *row) for row in zip(observations, *columns, strict=True)]
         return self.infer(requests) if requests else []
+
+    def check_instruction(self, instruction: str, *, ask_server: bool = False) -> None:
+        """Refuses an instruction that `predict` would refuse, without predicting.
+
+        The client of a server knows only the general limits, unless it may wait for the server's answer.
+        """
+        checked_instruction(instruction)
 
     def model_view(self, image: Image, camera: str | None = None) -> Image:
         """A frame as the network sees it, before normalisation. `camera` is its role, by default the first."""

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,6 +12,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from flower_vla_ros.errors import FlowerError
 
 MAX_DOCUMENT_BYTES = 4 << 20
+_MAX_EXPANDED_BYTES = 2 * MAX_DOCUMENT_BYTES
+_BYTES_PER_VALUE = 32
 _NULLS = ("", "~", "null", "Null", "NULL")
 _YAML_HINT = (
     "There or just above, use plain spaces, not tabs or no-break spaces, and quote any text that holds a colon or "
@@ -27,8 +30,16 @@ class StrictModel(BaseModel):
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
 
+class _TooLargeError(yaml.MarkedYAMLError):
+    pass
+
+
 class _TextLoader(yaml.BaseLoader):
     """Leaves scalars as text for the schema to convert, so that `no`, `010` and `1e-3` mean what their key expects."""
+
+    def construct_document(self, node: Any) -> Any:
+        _expanded_size(node, {})
+        return super().construct_document(node)
 
     def construct_scalar(self, node: Any) -> Any:
         if node.tag.startswith("!"):
@@ -45,6 +56,23 @@ class _TextLoader(yaml.BaseLoader):
         mapping = super().construct_mapping(node, deep)
         merged = mapping.pop("<<", {})
         return {**merged, **mapping} if isinstance(merged, dict) else {"<<": merged, **mapping}
+
+
+def _expanded_size(node: Any, known: dict[int, int]) -> int:
+    """Roughly a node's bytes with its aliases written out. Nested aliases multiply, so there is a limit."""
+    if id(node) not in known:
+        known[id(node)] = _MAX_EXPANDED_BYTES  # An alias inside its own anchor would never end.
+        if isinstance(node, yaml.ScalarNode):
+            content = len(node.value)
+        else:
+            children = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+            content = sum(_expanded_size(child, known) for child in children)
+        known[id(node)] = _BYTES_PER_VALUE + content
+        if known[id(node)] > _MAX_EXPANDED_BYTES:
+            problem = f"with its aliases written out, this is larger than {_MAX_EXPANDED_BYTES >> 20} MiB"
+            note = "Remove aliases that contain other aliases, or check that it is the right file."
+            raise _TooLargeError(problem=problem, problem_mark=node.start_mark, note=note)
+    return known[id(node)]
 
 
 def read_bytes(path: Path) -> bytes:
@@ -74,6 +102,18 @@ def read_yaml(path: Path) -> Any:
     if len(documents) > 1:
         raise FlowerError(f"{path} has {len(documents)} documents. Remove the `---` between them.")
     return documents[0] if documents else None
+
+
+def check_yaml_size(path: Path) -> None:
+    """Refuses a file whose aliases make it huge, before a library reads it. Other faults are left to that library."""
+    try:
+        with path.open("rb") as file:
+            for document in yaml.compose_all(file, yaml.BaseLoader):
+                _expanded_size(document, {})
+    except _TooLargeError as error:
+        raise FlowerError(f"{path}: {error.problem}. {error.note}") from None
+    except (OSError, yaml.YAMLError, RecursionError):
+        pass
 
 
 def read_json(path: Path) -> Any:

@@ -32,6 +32,7 @@ class Code(Enum):
     DESCRIPTION_UNUSABLE = "description_unusable"
     DESCRIPTION_CHANGED = "description_changed"
     OUT_OF_LIMITS = "out_of_limits"
+    LEFT_WORKSPACE = "left_workspace"
     OUTPUT_NOT_READY = "output_not_ready"
     CONTROLLER_MISMATCH = "controller_mismatch"
     CONTROLLER_INACTIVE = "controller_inactive"
@@ -41,6 +42,7 @@ class Code(Enum):
     # The policy.
     LOAD_FAILED = "load_failed"
     NO_INSTRUCTION = "no_instruction"
+    INSTRUCTION_REFUSED = "instruction_refused"
     INFERENCE_FAILED = "inference_failed"
     INFERENCE_HUNG = "inference_hung"
     INFERENCE_TOO_SLOW = "inference_too_slow"
@@ -48,6 +50,10 @@ class Code(Enum):
 
 
 _NOT_FAULTS = (Code.NOT_STARTED, Code.LOADING, Code.STOP, Code.EMERGENCY_STOP, Code.SHUTDOWN, Code.CONNECTION_LOST)
+_CAN_WAIT = (
+    *(Code.STOP, Code.SHUTDOWN, Code.NO_INSTRUCTION, Code.INSTRUCTION_REFUSED),
+    *(Code.INFERENCE_FAILED, Code.INFERENCE_HUNG, Code.INFERENCE_TOO_SLOW, Code.WORKER_DIED),
+)
 
 JUMPS = (Code.JOINT_JUMP, Code.POSE_JUMP)
 DISAGREEMENTS = (*JUMPS, Code.RIVAL_SENSOR)
@@ -66,6 +72,11 @@ class StopCause:
     def is_fault(self) -> bool:
         """After a fault, a push on the teleop device takes over. After any other stop it does not."""
         return self.code not in _NOT_FAULTS
+
+    @property
+    def can_wait(self) -> bool:
+        """Whether there is time to brake within the acceleration limits, because nothing is wrong with the robot."""
+        return self.code in _CAN_WAIT
 
     def continues(self, earlier: "StopCause") -> bool:
         """Whether this is still the same problem as `earlier`, although a figure in its message may have changed."""

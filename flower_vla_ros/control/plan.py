@@ -7,6 +7,7 @@ import numpy as np
 from flower_vla_ros.control.limits.command_limiter import CommandLimiter
 from flower_vla_ros.policy import Floats
 from flower_vla_ros.robots.action_map import ActionMap
+from flower_vla_ros.robots.angles import nearest_equivalent
 from flower_vla_ros.robots.channels import TWIST, Kind, Values
 
 
@@ -49,6 +50,9 @@ class Playback:
         self._rows = [
             dict(zip(mapping.channels, row, strict=True)) for row in np.take_along_axis(rows, ahead, 0).tolist()
         ]
+        for name, joint in limiter.joints.items():
+            if name in mapping.channels:
+                self._origin[name] = nearest_equivalent(self._origin[name], self._rows[0][name], joint.limits.full_turn)
         for name, gripper in mapping.profile.grippers.items():
             if gripper.binary and name in mapping.channels and self._origin[name] not in (gripper.open, gripper.closed):
                 # The gripper is holding an object. If that is wide, a goal interpolated from here would count as open.

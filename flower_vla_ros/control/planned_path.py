@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from flower_vla_ros.control.limits.cartesian import base_frame_motion
+from flower_vla_ros.control.limits.conventions import base_frame_motion
 from flower_vla_ros.control.supervisor import Supervisor
 from flower_vla_ros.robots.channels import TWIST
 from flower_vla_ros.robots.pose import Pose
@@ -20,7 +20,7 @@ def planned_path(supervisor: Supervisor) -> tuple[str, list[Pose]]:
         poses = [measured.pose]
         for row in rows:
             delta = np.array([row.get(name, 0.0) for name in TWIST])
-            poses.append(poses[-1].moved(base_frame_motion(delta, mapping.dimensions, poses[-1].orientation)))
+            poses.append(poses[-1].moved(base_frame_motion(delta, mapping.dimensions, poses[-1].orientation, effector)))
         return effector.frame, poses[1:]
     frame = model.arms[0].base_link if model.arms else ""
     arms = [arm for arm in model.arms if arm.base_link == frame]

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from flower_vla_ros.policy import ActionChunk, Floats, Policy
 from flower_vla_ros.robots.action_map import ActionMap
 
 _LATE_CHUNKS_TO_STOP = 3
+_SLOW_CHUNKS_TO_SYNC = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +40,7 @@ class Request:
 class Scheduler:
     def __init__(self, mapping: ActionMap, schedule: Schedule) -> None:
         self._spec, self._step_ns, self._schedule = mapping.spec, mapping.step_ns, schedule
+        self._mapping = mapping
         if schedule.mode == "rtc" and not self._spec.continues_prefix:
             raise FlowerError("mode is rtc, but this policy can't continue a chunk. Use mode:=auto.")
         if schedule.replan_steps > self._spec.chunk_length:
@@ -46,7 +49,7 @@ class Scheduler:
             )
         self._chunk_ns = self._spec.chunk_length * self._step_ns
         self._delays_ns: deque[int] = deque(maxlen=8)
-        self._fastest_ns = math.inf
+        self._slow_in_a_row = _SLOW_CHUNKS_TO_SYNC
         self._late_in_a_row = self._late_ns = 0
         self.late_chunks = 0
         self.plan: Plan | None = None
@@ -55,12 +58,12 @@ class Scheduler:
 
     @property
     def mode(self) -> Mode:
-        """The mode in use. `auto` overlaps chunks only once a prediction has been fast enough for that."""
+        """The mode in use. `auto` overlaps chunks only while predictions are fast enough for that."""
         if self._spec.chunk_length == 1:
             return "sync"
         if self._schedule.mode != "auto":
             return self._schedule.mode
-        if self._fastest_ns > self._chunk_ns / 2:
+        if self._slow_in_a_row >= _SLOW_CHUNKS_TO_SYNC:
             return "sync"
         return "rtc" if self._spec.continues_prefix else "async"
 
@@ -106,13 +109,17 @@ class Scheduler:
             return StopCause(Code.INFERENCE_FAILED, str(error))
         return None
 
-    def adopt(self, request: Request, actions: Floats, now_ns: int, played_ns: int) -> Plan | None:
+    def adopt(
+        self, request: Request, actions: Floats, now_ns: int, played_ns: int, full_turns: Mapping[str, float]
+    ) -> Plan | None:
         """The new plan, or None if the chunk came too late. Commands up to `played_ns` have been sent."""
         stamp_ns = request.snapshot.stamp_ns
         delay_ns = max(now_ns - stamp_ns, 0)
-        self._fastest_ns = min(self._fastest_ns, delay_ns)
+        # A chunk that is merely slow may be a hiccup. One that is too late to play has already made the robot wait.
+        slowness = _SLOW_CHUNKS_TO_SYNC if delay_ns >= self._chunk_ns else 1
+        self._slow_in_a_row = self._slow_in_a_row + slowness if delay_ns > self._chunk_ns / 2 else 0
         steps, votes = len(actions), np.ones(len(actions))
-        if self.mode == "sync":
+        if self.mode == "sync" and request.at_rest:
             steps = min(self._schedule.replan_steps or self._spec.play_steps, steps)
         elif delay_ns >= self._chunk_ns:
             self.late_chunks += 1
@@ -125,13 +132,13 @@ class Scheduler:
         if self.plan and self.mode == "average":
             rest, weights = self.plan.rest(stamp_ns)
             votes[: len(rest)] += weights
-            actions = actions.astype(np.float64)
+            actions = self._mapping.unwrapped(actions.astype(np.float64), full_turns, rest[0] if len(rest) else None)
             actions[: len(rest)] += (rest - actions[: len(rest)]) * (weights / (weights + 1))[:, None]
         elif request.prefix is not None:
             # The sampler reproduces the rows that were played meanwhile only roughly, so they are kept as they were.
             actions = np.concatenate([request.prefix[: request.delay_steps], actions[request.delay_steps :]])
         start_ns = max(now_ns, played_ns) if request.at_rest else stamp_ns
-        self.plan = Plan(start_ns, self._step_ns, actions, steps, votes)
+        self.plan = Plan(start_ns, self._step_ns, self._mapping.unwrapped(actions, full_turns), steps, votes)
         return self.plan
 
     @property

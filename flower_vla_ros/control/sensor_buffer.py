@@ -20,9 +20,10 @@ from flower_vla_ros.control.monitors.agreement import (
     joint_distance,
 )
 from flower_vla_ros.control.monitors.pictures import PictureMonitor
-from flower_vla_ros.policy import Floats, Image, Observation
+from flower_vla_ros.policy import Flip, Floats, Image, Observation
 from flower_vla_ros.robots.action_map import ActionMap
 from flower_vla_ros.robots.channels import BASE, Values
+from flower_vla_ros.robots.image_decoding import apply_turn
 from flower_vla_ros.robots.pose import Pose
 from flower_vla_ros.robots.profile import Profile
 from flower_vla_ros.robots.robot_model import JointLimits, full_turns
@@ -180,10 +181,15 @@ class Snapshot:
     frames: Mapping[str, tuple[Frame, ...]]
     """For each camera role, the T frames that the policy takes, oldest first."""
     state: Floats | None
+    flip: Flip | None = None
+    """The policy's `camera_flip`."""
+
+    def pixels(self, frame: Frame) -> Image:
+        return apply_turn(frame(), self.flip)
 
     def observation(self, instruction: str, decoders: Executor | None = None) -> Observation:
         distinct = {frame for frames in self.frames.values() for frame in frames}
-        decoded = (decoders.map if decoders else map)(lambda frame: frame(), distinct)
+        decoded = (decoders.map if decoders else map)(self.pixels, distinct)
         pixels, images = dict(zip(distinct, decoded, strict=True)), {}
         for role, frames in self.frames.items():
             stack = [pixels[frame] for frame in frames]
@@ -288,7 +294,7 @@ class SensorBuffer:
         moments = [stamp_ns - back * self._mapping.step_ns for back in reversed(range(self._mapping.spec.frames))]
         frames = {role: tuple(map(timeline.nearest, moments)) for role, timeline in self.cameras.items()}
         positions = {name: timeline.nearest(stamp_ns) for name, timeline in self.joints.items()}
-        return Snapshot(stamp_ns, frames, self._mapping.state(positions))
+        return Snapshot(stamp_ns, frames, self._mapping.state(positions), self._mapping.spec.camera_flip)
 
     def _posture(self) -> Floats | None:
         if not all(self.joints[name].values for name in self._profile.joints):

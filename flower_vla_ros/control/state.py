@@ -55,11 +55,13 @@ class Running:
 
 @dataclass(frozen=True)
 class Braking:
-    """A motion has ended, and its hold is being repeated. Only `StateMachine` creates this state."""
+    """A motion is ending. It slows down, and then its hold is repeated. Only `StateMachine` creates this state."""
 
     hold: Values
     repeats_left: int
     then: Loading | Stopped | Waiting
+    limiter: CommandLimiter | None = None
+    """While the motion is still slowing down. There is no hold until then."""
 
 
 Target = Loading | Stopped | Waiting | Running
@@ -93,11 +95,27 @@ class StateMachine:
     def authority(self) -> Authority:
         return target.authority if isinstance(target := self.target, Waiting | Running) else "stopped"
 
-    def transition(self, target: Target, *, position_lost: bool = False) -> None:
+    @property
+    def limiter(self) -> CommandLimiter | None:
+        """The limiter that is moving the robot, or slowing it down."""
+        return self.state.limiter if isinstance(self.state, Running | Braking) else None
+
+    @property
+    def is_slowing(self) -> bool:
+        return isinstance(self.state, Braking) and self.state.limiter is not None
+
+    @property
+    def may_predict(self) -> bool:
+        """A chunk that continues no plan is played from rest, so it must not be predicted while the robot brakes."""
+        if isinstance(self.state, Running):
+            return self.state.playback is not None or self.state.authority != "policy" or self.state.limiter.can_hold
+        return not self.is_slowing
+
+    def transition(self, target: Target, *, position_lost: bool = False, gently: bool = False) -> None:
         """Changes the state. Leaving `Running` always passes through `Braking`, which is the only way a motion ends.
 
         `position_lost` says that the robot may no longer be where it was commanded to be. The hold then zeroes the
-        velocities but commands no position.
+        velocities but commands no position. With `gently`, a moving robot first slows down within its limits.
         """
         before = self.state
         if not isinstance(target, _NEXT_STATES[type(self.target)]):
@@ -107,19 +125,34 @@ class StateMachine:
             self.state = target  # A new chunk continues the motion.
             return
         self.generation += 1
-        hold = before.limiter.freeze() if isinstance(before, Running) else {}
+        if limiter := self.limiter:
+            limiter.release()
         if isinstance(target, Running):
             self.state = target
+        elif limiter and gently and not limiter.can_hold:
+            self.state = Braking({}, _HOLD_REPEATS, target, limiter)
         elif position_lost:
-            hold = before.hold if isinstance(before, Braking) else hold
+            hold = limiter.freeze() if limiter else before.hold if isinstance(before, Braking) else {}
             self.state = self._brake({name: 0.0 for name in hold if name in VELOCITIES}, target)
+        elif limiter:
+            self.state = self._brake(limiter.freeze(), target)
         else:
-            self.state = replace(before, then=target) if isinstance(before, Braking) else self._brake(hold, target)
+            self.state = replace(before, then=target) if isinstance(before, Braking) else target
+
+    def slow_down(self, elapsed_s: float) -> Values:
+        """The next command while `is_slowing`. The last one is the hold."""
+        braking = self.state
+        assert isinstance(braking, Braking)
+        assert braking.limiter
+        if not braking.limiter.can_hold:
+            return braking.limiter.brake(elapsed_s)
+        self.state = Braking(hold := braking.limiter.freeze(), _HOLD_REPEATS, braking.then)
+        return hold
 
     def take_hold(self, *, repeat: bool) -> Values | None:
         """The hold of a motion that has just ended. With `repeat`, its repetitions follow, one for each call."""
         hold, self._unsent_hold = self._unsent_hold, None
-        if not hold and repeat and isinstance(braking := self.state, Braking):
+        if not hold and repeat and isinstance(braking := self.state, Braking) and not braking.limiter:
             hold, left = braking.hold, braking.repeats_left - 1
             self.state = replace(braking, repeats_left=left) if left else braking.then
         return hold

@@ -12,6 +12,7 @@ from flower_vla_ros.control.clock import Now
 from flower_vla_ros.control.description import Description
 from flower_vla_ros.control.grasp_memory import GraspMemory
 from flower_vla_ros.control.inference import Answer, Inference, InlinePredictor, Predictor
+from flower_vla_ros.control.instruction import instruction_problem
 from flower_vla_ros.control.interlocks import Interlocks
 from flower_vla_ros.control.limits.command_limiter import CommandLimiter, Measured
 from flower_vla_ros.control.limits.joints import Hits
@@ -24,14 +25,11 @@ from flower_vla_ros.control.teleop import TeleopGoals
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import Policy
 from flower_vla_ros.robots.action_map import ActionMap, as_commands
-from flower_vla_ros.robots.channels import CARTESIAN, Values
+from flower_vla_ros.robots.channels import Values
 from flower_vla_ros.robots.command_topics import TeleopStream
 from flower_vla_ros.robots.profile import Profile
 
 Verdict = Literal["adopted", "late", "discarded"]
-_NO_INSTRUCTION = StopCause(
-    Code.NO_INSTRUCTION, "There is no instruction. Set instruction:=, or publish one on ~/instruction."
-)
 
 
 @dataclass
@@ -75,11 +73,13 @@ class Supervisor:
         )
         self.grasps = GraspMemory(profile)
         self.instruction = ""
+        self._instruction_problem = instruction_problem(None, "")
         self.limit_hits: Hits = Counter()
         self._teleop = TeleopGoals(profile)
         self._disconnected: StopCause | None = None
         self._started_from: Values | None = None
         self._last_command: Values = {}
+        self._last_limiter: CommandLimiter | None = None
         self._seen_ns = self._ticked_ns = 0
 
         # `set_policy` replaces these together.
@@ -146,6 +146,10 @@ class Supervisor:
         return cause if (cause := self.cause) and cause.is_fault else None
 
     @property
+    def is_slowing(self) -> bool:
+        return self._machine.is_slowing
+
+    @property
     def is_loading(self) -> bool:
         return isinstance(self._machine.target, Loading)
 
@@ -170,11 +174,11 @@ class Supervisor:
         problem = self.interlocks.problem() or self.description.problem
         if authority == "policy" and not problem:
             problem = self.interlocks.policy_problem(now) or self.inference.problem(now)
-            problem = problem or (None if self.instruction else _NO_INSTRUCTION)
+            problem = problem or self._instruction_problem
         if problem or not sensors:
             return problem
         effector = self.profile.end_effector
-        pose = bool(effector and effector.pose_topic and CARTESIAN.intersection(self._driven(authority)))
+        pose = bool(effector and effector.pose_topic and self.profile.moves_tip(self._driven(authority)))
         # A simulator in lockstep sends no second measurement until the first is answered, and a reset one is believed.
         settled = not (self._in_lockstep or (self._simulated and self.authority != "stopped"))
         return self.sensors.problem(now.ros_ns, cameras=authority == "policy", pose=pose, settled=settled)
@@ -203,12 +207,14 @@ class Supervisor:
         """Holds the robot until the next start or takeover."""
         target = self._machine.target
         stopped = replace(target, cause=cause) if isinstance(target, Loading) else Stopped(cause)
-        self._transition(stopped, position_lost=position_lost)
+        of_camera = any(cause.subject == camera.label for camera in self.sensors.cameras.values())
+        self._transition(stopped, position_lost=position_lost, gently=cause.can_wait or of_camera)
 
     def reset(self, now: Now, *, keep_monitors: bool = False) -> None:
         """Forgets the frames and the plan. Whoever is in control carries on from where the robot is next measured."""
         target = self._machine.target if self.cause else Waiting(self.authority, reset_ns=now.ros_ns)
-        self._transition(target, position_lost=True)
+        # Only a simulated robot can be somewhere else from one moment to the next.
+        self._transition(target, position_lost=True, gently=not self._simulated)
         self.sensors.clear(keep_monitors=keep_monitors)
         if self._simulated:
             self.grasps = GraspMemory(self.profile)
@@ -216,10 +222,11 @@ class Supervisor:
             self.scheduler.reseed()
 
     def set_instruction(self, instruction: str) -> None:
-        """A new instruction discards the plan, and the robot stays where it is until a chunk for it arrives."""
+        """A new instruction discards the plan, and the robot brakes until a chunk for it arrives."""
         instruction = "" if instruction.isspace() else instruction
         if instruction != self.instruction:
             self.instruction = instruction
+            self._instruction_problem = instruction_problem(self.policy, instruction)
             self.inference.clear_failure()
             if self.authority == "policy":
                 target = self._machine.target
@@ -241,6 +248,7 @@ class Supervisor:
         self.policy, self.mapping, self.scheduler, self.channels = policy, mapping, scheduler, channels
         self.sensors = SensorBuffer(self.profile, mapping, simulated=self._simulated)
         self._describe_joints()
+        self._instruction_problem = instruction_problem(policy, self.instruction)
         self.inference.forget_policy()
         self.policy_version, self.load_error = self.policy_version + 1, None
 
@@ -258,8 +266,15 @@ class Supervisor:
     def connect(self) -> None:
         self._disconnected = None
 
+    def remaining_braking(self) -> Iterator[Values]:
+        """Takes the commands that slow the robot down, for a caller that sends one per period instead of ticking."""
+        while self._machine.is_slowing:
+            yield self._machine.slow_down(self.profile.period_s)
+
     def remaining_holds(self) -> Iterator[Values]:
         """Takes all the holds that are still to be sent, for a caller that can't wait for the next ticks."""
+        if self._machine.is_slowing:
+            self._transition(self._machine.target, gently=False)
         while hold := self._machine.take_hold(repeat=True):
             yield hold
 
@@ -269,7 +284,7 @@ class Supervisor:
         """Resets if ROS time has jumped back."""
         rewound, self._seen_ns = now.ros_ns < self._seen_ns, now.ros_ns
         if rewound:
-            self._ticked_ns = now.ros_ns
+            self._ticked_ns = now.ros_ns - self._period_ns
             self.reset(now)
 
     def set_urdf(self, urdf: str) -> None:
@@ -287,7 +302,7 @@ class Supervisor:
         self.sync_clock(now)
         self.sensors.add_joints(positions, header_ns, now.ros_ns)
         self.grasps.track(positions, now.ros_ns)
-        if not isinstance(self.state, Running):
+        if not self._machine.limiter:
             self.grasps.observe(positions)
 
     def on_teleop(self, stream: TeleopStream, values: Values, now: Now) -> None:
@@ -322,6 +337,8 @@ class Supervisor:
 
     def _stop_on_problem(self, now: Now) -> None:
         self.sync_clock(now)
+        if self._machine.is_slowing:
+            self._cut_braking_short(now)
         if not isinstance(target := self._machine.target, Waiting | Running):
             return
         # A reset empties the sensor buffers. They get as long to refill as an input may be old, and to settle.
@@ -335,6 +352,16 @@ class Supervisor:
         else:
             self.stop(problem, position_lost=problem.code in DISAGREEMENTS)
 
+    def _cut_braking_short(self, now: Now) -> None:
+        """Braking is blind, so it ends at once if the robot may not be commanded, or is no longer where it was."""
+        doubt = self.sensors.problem(now.ros_ns, cameras=False, settled=False)
+        if urgent := self.interlocks.problem():
+            self.stop(urgent)
+        elif doubt and self._simulated and doubt.code in JUMPS:
+            self.reset(now, keep_monitors=True)
+        elif doubt and doubt.code in DISAGREEMENTS:
+            self.stop(doubt, position_lost=True)
+
     def _describe_joints(self) -> None:
         if model := self.description.model:
             self.sensors.describe_joints(model.full_turns, model.limits)
@@ -343,7 +370,9 @@ class Supervisor:
         wanted, trial = self.authority == "policy", self.inference.is_trial_due(now) and not self.is_loading
         if not (self.policy and self.scheduler and self.instruction and (wanted or trial)):
             return
-        if self.inference.request or self.sensors.problem(now.ros_ns, settled=not self._simulated):
+        if self.inference.request or not self._machine.may_predict:
+            return
+        if self.sensors.problem(now.ros_ns, settled=not self._simulated):
             return
         if trial or self.scheduler.is_due(self.sensors.newest_stamp_ns()):
             request = self.scheduler.request(self.sensors.snapshot(), self.instruction)
@@ -362,7 +391,8 @@ class Supervisor:
             return "discarded"
         running = self.state if isinstance(self.state, Running) else None
         played_ns = self._ticked_ns + self._period_ns if running else now.ros_ns
-        plan = self.scheduler.adopt(answer.request, answer.result.actions, now.ros_ns, played_ns)
+        full_turns = self.description.model.full_turns if self.description.model else {}
+        plan = self.scheduler.adopt(answer.request, answer.result.actions, now.ros_ns, played_ns, full_turns)
         if not plan:
             if self.scheduler.too_slow:
                 self.stop(self.scheduler.too_slow)
@@ -372,20 +402,33 @@ class Supervisor:
         return "adopted"
 
     def _next_command(self, now: Now) -> Values | None:
-        if self.authority == "teleop" and not isinstance(self.state, Running) and not self.problem("teleop", now):
+        if self.authority == "teleop" and not self._machine.limiter and not self.problem("teleop", now):
             self._transition(Running("teleop", self._start_limiter(now)))
-        if not isinstance(running := self.state, Running):
+        if not self._machine.limiter:
             return self._machine.take_hold(repeat=True)
         if now.ros_ns <= self._ticked_ns:
             return None
         elapsed_s, self._ticked_ns = (now.ros_ns - self._ticked_ns) / 1e9, now.ros_ns
+        if not isinstance(running := self.state, Running):
+            self._last_command = self._machine.slow_down(elapsed_s)
+            return self._last_command
         measured = self.measured()
+        if (
+            running.limiter.workspace
+            and measured.pose
+            and (outside := running.limiter.workspace.problem(measured.pose))
+        ):
+            self.stop(outside)
+            return self._machine.take_hold(repeat=False)
         if running.limiter.effector and measured.pose:
             running.limiter.effector.observe(measured.pose, elapsed_s)
         if running.authority == "teleop":
             goals = self.grasps.without_release(self._teleop.goals(now.steady_ns), measured.commands)
+        elif running.playback:
+            goals = running.playback.goals(now.ros_ns + self._period_ns)
         else:
-            goals = running.playback.goals(now.ros_ns + self._period_ns) if running.playback else {}
+            self._last_command = running.limiter.brake(elapsed_s)
+            return self._last_command
         self._last_command = command = running.limiter.step(goals, measured, elapsed_s)
         self.sensors.add_base_motion(command, elapsed_s)
         self.grasps.remember(command, measured.commands, by_policy=running.authority == "policy")
@@ -393,13 +436,15 @@ class Supervisor:
 
     # Transitions.
 
-    def _transition(self, target: Target, *, position_lost: bool = False) -> None:
-        generation = self._machine.generation
-        self._machine.transition(target, position_lost=position_lost)
+    def _transition(self, target: Target, *, position_lost: bool = False, gently: bool = True) -> None:
+        generation, was_moving = self._machine.generation, self._machine.limiter is not None
+        self._machine.transition(target, position_lost=position_lost, gently=gently)
         if self.scheduler and self._machine.generation != generation:
             self.scheduler.discard()
-        if position_lost:
+        if position_lost and not (gently and was_moving):
             self._last_command = {}
+        if position_lost and not gently:
+            self._last_limiter = None
 
     def _hand_to(self, authority: Authority, now: Now) -> None:
         if authority == "teleop" and not (self.profile.teleop.inputs or self.is_loading):
@@ -409,6 +454,10 @@ class Supervisor:
         self.sync_clock(now)
         if problem := self.start_problem(authority, now):
             raise FlowerError(problem.message)
+        if authority == "policy" and not self._machine.limiter:
+            self._instruction_problem = instruction_problem(self.policy, self.instruction, ask_server=True)
+            if self._instruction_problem:
+                raise FlowerError(self._instruction_problem.message)
         if self.authority == "stopped":
             self._started_from = self.measured().commands
         self._transition(Waiting(authority))
@@ -424,12 +473,14 @@ class Supervisor:
         # Just after a command the robot still lags behind it, so starting at the measurement would be a step backwards.
         if now.ros_ns - self._ticked_ns > self._max_input_age_ns:
             self._last_command = {}
-        sent = self.grasps.continued(self._last_command)
+        unwrapped = self._last_limiter.unwrapped(self.measured()) if self._last_limiter else {}
+        sent = unwrapped | self.grasps.continued(self._last_command)
         self._ticked_ns = now.ros_ns - self._period_ns
         dimensions = self.mapping.dimensions if self.mapping and self.authority == "policy" else {}
         binary = [name for name, dimension in dimensions.items() if dimension.binary]
         model, driven = self.description.model, self._driven(self.authority)
-        return CommandLimiter(self.profile, model, driven, self.measured(), sent, binary, self.limit_hits)
+        self._last_limiter = CommandLimiter(self.profile, model, driven, self.measured(), sent, binary, self.limit_hits)
+        return self._last_limiter
 
     def _driven(self, authority: Authority) -> Collection[str]:
         return self.mapping.channels if authority == "policy" and self.mapping else self.profile.teleop_channels

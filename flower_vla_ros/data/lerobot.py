@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 from pydantic import BaseModel, Field
 
 from flower_vla_ros.common.config_files import read_json, validate
+from flower_vla_ros.common.limits import MAX_IMAGE_SIDE
 from flower_vla_ros.control.sensor_buffer import SensorBuffer
 from flower_vla_ros.data.action_labels import Commands, Times, Track
 from flower_vla_ros.data.episodes import Arrival, Episode, RecordedFrame, Span
@@ -24,7 +25,7 @@ from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import Floats, Image
 from flower_vla_ros.robots.action_map import ActionMap
 from flower_vla_ros.robots.channels import TWIST
-from flower_vla_ros.robots.image_decoding import decode_image, turned
+from flower_vla_ros.robots.image_decoding import check_size, decode_image, turned
 from flower_vla_ros.robots.profile import Profile
 from flower_vla_ros.robots.schema import Camera, Column
 
@@ -248,8 +249,11 @@ def _video_frames(path: Path, times_s: Floats, tolerance_s: float, camera: Camer
         return turned(frame.to_ndarray(format="rgb24"), camera)
 
     # Given a name instead of a file, FFmpeg would follow URLs and playlists.
-    with _readable(path), path.open("rb") as file, av.open(file, "r", options={"protocol_whitelist": "none"}) as video:
+    options = {"protocol_whitelist": "none", "max_pixels": str(MAX_IMAGE_SIDE**2)}
+    with _readable(path), path.open("rb") as file, av.open(file, "r", options=options) as video:
         stream = video.streams.video[0]
+        check_size(stream.width, stream.height, path)
+        stream.codec_context.options["max_pixels"] = options["max_pixels"]  # A later frame may be larger.
         video.seek(int(times_s[0] / float(stream.time_base or 1)), stream=stream)
         frames = video.decode(stream)
         for time_s in times_s:

@@ -11,6 +11,7 @@ from typing import Any
 from rosbags.highlevel import AnyReader
 from rosbags.typesys import Stores, get_typestore
 
+from flower_vla_ros.common.config_files import check_yaml_size
 from flower_vla_ros.control.sensor_buffer import SensorBuffer
 from flower_vla_ros.data.action_labels import CommandLog
 from flower_vla_ros.data.episodes import Arrival, Episode, RecordedFrame, Span, needs_pose
@@ -42,6 +43,7 @@ def _readable(path: Path) -> Iterator[None]:
 
 @contextmanager
 def open_bag(path: Path, profile: Profile, namespace: str | None = None) -> Iterator["Bag"]:
+    check_yaml_size(path / "metadata.yaml")
     with ExitStack() as stack:
         with _readable(path):
             # Humble's SQLite bags hold no message definitions.

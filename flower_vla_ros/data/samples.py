@@ -7,6 +7,8 @@ from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 
+import numpy as np
+
 from flower_vla_ros.control.sensor_buffer import SensorBuffer, Snapshot
 from flower_vla_ros.data.episodes import Episode, Recording, Span
 from flower_vla_ros.data.selection import Selection
@@ -78,10 +80,14 @@ class Sampler:
         self._sensor_problem = ""
         self._doubted_ns: list[int] = []
         """The moments of this episode at which the measurements began to disagree."""
+        self.full_turns: dict[str, float] = {}
+        """One revolution of each continuous joint of the current recording."""
 
     def samples(self, recording: Recording) -> Iterator[Sample]:
         tally = self.tally
         self._check_commands(recording)
+        profile = self.mapping.profile
+        self.full_turns = full_turns(profile, described_joints(profile, recording.description))
         tally.dropped_s["outside the markers"] += recording.unmarked_s
         for number in recording.numbers:
             names = episode_names(recording.path, number)
@@ -180,6 +186,11 @@ class Sampler:
             if steps := min((limit_ns - stamp_ns + _ROUNDING_NS) // step_ns, mapping.spec.chunk_length):
                 positions = inputs.positions()
                 rows = episode.commands.rows(mapping, stamp_ns, steps, as_commands(mapping.profile, positions))
+                for column, channel in enumerate(mapping.channels):
+                    if full_turn := self.full_turns.get(channel):
+                        # The labels go on from the state that the policy sees, without a jump of a full turn.
+                        state = inputs.joints[channel].nearest(stamp_ns)
+                        rows[:, column] = np.unwrap([state, *rows[:, column]], period=full_turn)[1:]
                 pose = inputs.pose.nearest(stamp_ns) if inputs.pose.values else None
                 yield Sample(name, span.instruction, inputs.snapshot(), rows, positions, pose)
         self.tally.kept_s += kept_ns / 1e9

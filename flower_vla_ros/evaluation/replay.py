@@ -11,7 +11,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from scipy.spatial.transform import Rotation
 
-from flower_vla_ros.control.limits.cartesian import base_frame_motion
+from flower_vla_ros.control.limits.conventions import base_frame_motion, twist_shares
 from flower_vla_ros.data.episodes import needs_pose
 from flower_vla_ros.data.open import find_recordings, open_recording
 from flower_vla_ros.data.samples import Sample, Sampler, check_excludes
@@ -19,6 +19,7 @@ from flower_vla_ros.data.selection import Selection
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import Floats, Policy
 from flower_vla_ros.robots.action_map import ActionMap, as_commands, describe_channel
+from flower_vla_ros.robots.angles import nearest_equivalent
 from flower_vla_ros.robots.channels import TWIST, Kind
 from flower_vla_ros.robots.profile import Profile
 from flower_vla_ros.robots.robot_model import RobotModel
@@ -109,11 +110,14 @@ class Replay:
         except FlowerError as error:
             raise FlowerError(f"{sample.episode}: {error}") from None
         predicted = mapping.to_robot(chunk.actions)[: len(sample.rows)]
-        if deltas := {name: mapping.channels.index(name) for name in TWIST if name in mapping.channels}:
+        deltas = {name: mapping.channels.index(name) for name in TWIST if name in mapping.channels}
+        if deltas and (effector := mapping.profile.end_effector):
+            by_twist = any(TWIST[0] in output.channels for output in mapping.profile.outputs)
+            shares = twist_shares(mapping.dimensions, mapping.step_ns / 1e9, effector) if by_twist else 1.0
             orientation = self._orientation(sample, description)
             for row in predicted:
                 delta = np.array([row[deltas[name]] if name in deltas else 0.0 for name in TWIST])
-                motion = base_frame_motion(delta, mapping.dimensions, orientation)
+                motion = base_frame_motion(delta * shares, mapping.dimensions, orientation, effector)
                 row[list(deltas.values())] = motion[[TWIST.index(name) for name in deltas]]
                 orientation = Rotation.from_rotvec(motion[3:]) * orientation
         for column, name in enumerate(mapping.channels):
@@ -122,6 +126,11 @@ class Replay:
                 predicted[:, column] = [gripper.command(gripper.opening(value) > 0.5) for value in predicted[:, column]]
         measured = as_commands(mapping.profile, sample.positions)
         still = np.broadcast_to([measured.get(name, 0.0) for name in mapping.channels], predicted.shape)
+        for name, full_turn in self._sampler.full_turns.items():
+            if name in mapping.channels:
+                column = mapping.channels.index(name)
+                pairs = zip(predicted[:, column], sample.rows[:, column], strict=True)
+                predicted[:, column] = [nearest_equivalent(*pair, full_turn) for pair in pairs]
         return Comparison(sample.episode, sample.snapshot.stamp_ns, predicted, sample.rows, still)
 
     def _orientation(self, sample: Sample, description: str | None) -> Rotation:

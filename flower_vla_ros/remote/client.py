@@ -22,7 +22,15 @@ from flower_vla_ros.policy import (
 from flower_vla_ros.remote.codec import pack
 from flower_vla_ros.remote.connection import Link
 from flower_vla_ros.remote.openpi_spec import read_spec_file
-from flower_vla_ros.remote.protocol import VERSION_KEY, Metadata, read_token, request_message, with_served_frames
+from flower_vla_ros.remote.protocol import (
+    CHECK_KEY,
+    REFUSAL_KEY,
+    VERSION_KEY,
+    Metadata,
+    read_token,
+    request_message,
+    with_served_frames,
+)
 
 
 class ClientOptions(StrictModel):
@@ -63,7 +71,7 @@ class RemotePolicy(Policy):
         )
         self._metadata = greetings.first
         if self._stock:
-            self._spec = self._stock.spec
+            self._spec = self._stock.policy_spec
         else:
             assert self._metadata
             self._spec = self._metadata.policy_spec
@@ -83,6 +91,17 @@ class RemotePolicy(Policy):
 
     def close(self) -> None:
         self._link.close()
+
+    def check_instruction(self, instruction: str, *, ask_server: bool = False) -> None:
+        super().check_instruction(instruction)
+        if not (ask_server and self._metadata and self._metadata.checks_prompts):
+            return
+        try:
+            reply = self._link.exchange(pack({CHECK_KEY: instruction}))
+        except FlowerError:
+            return  # That is no fault of the instruction, and the first prediction will report it.
+        if refusal := reply.get(REFUSAL_KEY):
+            raise FlowerError(f"{refusal!s:.2000}")
 
     def model_view(self, image: Image, camera: str | None = None) -> Image:
         """The frame as it is sent. That is the whole frame if the server's policy has image steps of its own."""

@@ -39,6 +39,14 @@ class StockServer(StrictModel):
             raise ValueError(f"The key {clashes[0]!r} is used twice. Give each image and state its own.")
         return self
 
+    @property
+    def policy_spec(self) -> PolicySpec:
+        """`turn_180` is there for LIBERO's frames, which are flipped vertically. A robot's have to match them."""
+        is_libero = self.turn_180 and any(dimension.adds_to == "measured" for dimension in self.spec.actions)
+        if is_libero and "camera_flip" not in self.spec.model_fields_set:
+            return self.spec.model_copy(update={"camera_flip": "flip_vertical"})
+        return self.spec
+
     def message(self, request: PolicyRequest) -> dict[str, Any]:
         seen = request.observation
         values: dict[str, Any] = {key: np.asarray(seen.state)[self._places(key)] for key in self.state_keys}

@@ -20,6 +20,7 @@ from flower_vla_ros.policy import (
 
 TOKEN_VARIABLE = "FLOWER_VLA_TOKEN"
 VERSION_KEY = "flower_vla_protocol"
+CHECK_KEY, REFUSAL_KEY = "check_prompt", "refusal"
 REQUEST_KEYS = ("cameras", "prompt", "state", "noise", "prefix", "delay_steps")
 
 
@@ -33,12 +34,15 @@ class Metadata(StrictModel):
     resize: Filter | None
     """The filter that stretches every frame to `image_size`, if there is one. Newer clients read `preprocessing`."""
     max_message_bytes: int
+    checks_prompts: bool = False
+    """Whether it answers a message that has only `check_prompt`."""
 
     @classmethod
     def of(cls, spec: PolicySpec, max_message_bytes: int) -> "Metadata":
         cameras = [spec.preprocessing_for(role) for role in spec.cameras]
         filters = {one.resize if one.height == one.width == spec.image_size else None for one in cameras}
-        return cls(spec=spec, resize=filters.pop() if len(filters) == 1 else None, max_message_bytes=max_message_bytes)
+        resize = filters.pop() if len(filters) == 1 else None
+        return cls(spec=spec, resize=resize, max_message_bytes=max_message_bytes, checks_prompts=True)
 
     @property
     def policy_spec(self) -> PolicySpec:
@@ -47,12 +51,16 @@ class Metadata(StrictModel):
 
     def has_policy_of(self, other: "Metadata") -> bool:
         """Whether both describe the same kind of policy. A newer field counts only if both servers state it."""
-        ours, theirs = self.spec.model_dump(), other.spec.model_dump()
-        return self.resize == other.resize and all(ours[key] == theirs[key] for key in ours.keys() & theirs.keys())
+        ours, theirs = self.message(), other.message()
+        compared = (ours.keys() & theirs.keys()) - {"max_message_bytes", "checks_prompts"}
+        return all(ours[key] == theirs[key] for key in compared)
 
     def message(self) -> dict[str, Any]:
         """The spec's newer fields travel beside it, where a client that does not know them ignores them."""
         fields = self.model_dump(mode="json")
+        zeros = [dimension.pop("euler_zero", None) for dimension in fields["spec"]["actions"]]
+        if any(zeros):
+            fields["euler_zero"] = zeros
         return fields | {key: fields["spec"].pop(key) for key in ADDED_SPEC_FIELDS if key in fields["spec"]}
 
     @model_validator(mode="before")
@@ -60,7 +68,14 @@ class Metadata(StrictModel):
     def _with_whole_spec(cls, fields: Any) -> Any:
         if not (isinstance(fields, dict) and isinstance(fields.get("spec"), dict)):
             return fields
-        return fields | {"spec": fields["spec"] | {key: fields[key] for key in ADDED_SPEC_FIELDS if key in fields}}
+        spec = fields["spec"] | {key: fields[key] for key in ADDED_SPEC_FIELDS if key in fields}
+        if "euler_zero" in fields:
+            try:
+                pairs = zip(spec["actions"], fields["euler_zero"], strict=True)
+                spec["actions"] = [dimension | {"euler_zero": zero} for dimension, zero in pairs]
+            except (KeyError, TypeError, ValueError):
+                raise ValueError("euler_zero must have one entry for each of spec.actions.") from None
+        return fields | {"spec": spec}
 
 
 def request_message(request: PolicyRequest) -> dict[str, Any]:

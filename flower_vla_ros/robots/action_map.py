@@ -8,6 +8,7 @@ from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import Dimension, Floats, PolicySpec
 from flower_vla_ros.robots.channels import TWIST, Kind
 from flower_vla_ros.robots.profile import Profile
+from flower_vla_ros.robots.training_record import check_profile
 
 
 def describe_channel(profile: Profile, name: str, column: int) -> Dimension:
@@ -90,6 +91,7 @@ class ActionMap:
         self.lead_steps = tuple(self._lead_steps(name) for name in self.channels)
         """For each channel, how many steps early it is played because of its output's `lead_s`."""
         self._check_deltas()
+        check_profile(profile, spec)
 
         self._state_channels = [self._state_channel(dimension) for dimension in spec.state]
         self._state_affine = [self._affine(d, name) for d, name in zip(spec.state, self._state_channels, strict=True)]
@@ -104,6 +106,14 @@ class ActionMap:
     def from_robot(self, rows: Floats) -> Floats:
         """The inverse of `to_robot`, for the mapped dimensions."""
         return (rows - self._offset) / self._scale
+
+    def unwrapped(self, actions: Floats, full_turns: Mapping[str, float], first: Floats | None = None) -> Floats:
+        """A chunk in which no continuous joint jumps by a full turn, between its rows or from the row `first`."""
+        rows = np.array(actions if first is None else np.vstack([first, actions]))
+        for name, index, scale in zip(self.channels, self._indices, self._scale, strict=True):
+            if name in full_turns:
+                rows[:, index] = np.unwrap(rows[:, index], period=abs(full_turns[name] / scale))
+        return rows[len(rows) - len(actions) :]
 
     def state(self, positions: Mapping[str, float]) -> Floats | None:
         """Computes `Observation.state` from the joint states. None if the policy reads no state."""
@@ -178,11 +188,13 @@ class ActionMap:
 
     def _check_deltas(self) -> None:
         for group in (TWIST[:3], TWIST[3:]):
-            found = {(d.frame, d.rotation, d.adds_to) for name, d in self.dimensions.items() if name in group}
+            found = {
+                (d.frame, d.rotation, d.euler_zero, d.adds_to) for name, d in self.dimensions.items() if name in group
+            }
             if len(found) > 1:
                 raise FlowerError(
                     f"The checkpoint gives {list(group)} differing conventions: {found}. "
-                    "Give these dimensions the same frame, rotation and adds_to."
+                    "Give these dimensions the same frame, rotation, euler_zero and adds_to."
                 )
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from flower_vla_ros.common.limits import MAX_IMAGE_SIDE
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import Image
+from flower_vla_ros.robots.image_headers import FORMATS, declared_size
 from flower_vla_ros.robots.schema import Camera
 
 # Channels and OpenCV's conversion. OpenCV names a Bayer pattern by its second row, ROS by its first.
@@ -44,6 +45,8 @@ def check_image(message: Any, camera: Camera) -> None:
     if hasattr(message, "format"):
         if "compressedDepth" in message.format or message.format.startswith(("16UC1", "32FC1")):
             raise FlowerError(f"{camera.topic} carries depth ({message.format!r}). Use a colour topic.")
+        if declared := declared_size(memoryview(message.data)):
+            check_size(*declared, camera.topic)
         return
     encoding = camera.encoding or message.encoding
     if encoding not in ENCODINGS:
@@ -53,8 +56,7 @@ def check_image(message: Any, camera: Camera) -> None:
         )
     size, channels, _ = ENCODINGS[encoding]
     shape = f"{message.width}x{message.height} {encoding}"
-    if not (0 < message.width <= MAX_IMAGE_SIDE and 0 < message.height <= MAX_IMAGE_SIDE):
-        raise FlowerError(f"{camera.topic} is {shape}. Each side must be from 1 to {MAX_IMAGE_SIDE} pixels.")
+    check_size(message.width, message.height, camera.topic)
     if channels == 2 and message.width % 2:
         raise FlowerError(f"{camera.topic} is {shape}, which needs an even width. Correct the driver's size.")
     if message.step < message.width * channels * size or len(message.data) < message.step * message.height:
@@ -62,6 +64,11 @@ def check_image(message: Any, camera: Camera) -> None:
             f"{camera.topic} has {len(message.data)} bytes in rows of {message.step}, too few for {shape}. "
             "Correct the driver's encoding or size."
         )
+
+
+def check_size(width: int, height: int, source: object) -> None:
+    if not (0 < width <= MAX_IMAGE_SIDE and 0 < height <= MAX_IMAGE_SIDE):
+        raise FlowerError(f"{source} is {width}x{height}. Each side must be from 1 to {MAX_IMAGE_SIDE} pixels.")
 
 
 def decode_image(message: Any, camera: Camera) -> Image:
@@ -82,7 +89,11 @@ def decode_preview(message: Any, camera: Camera) -> Image:
 
 
 def turned(image: Image, camera: Camera) -> Image:
-    return image if camera.turn == "none" else cast("Image", _TURNS[camera.turn](image))
+    return apply_turn(image, camera.turn)
+
+
+def apply_turn(image: Image, turn: str | None) -> Image:
+    return cast("Image", _TURNS[turn](image)) if turn in _TURNS else image
 
 
 def _decode_raw(message: Any, camera: Camera) -> Any:
@@ -96,10 +107,12 @@ def _decode_raw(message: Any, camera: Camera) -> Any:
 
 def _decode_compressed(message: Any, camera: Camera, mode: int = cv2.IMREAD_COLOR) -> Any:
     data = np.frombuffer(message.data, np.uint8)
-    pixels = cv2.imdecode(data, mode | cv2.IMREAD_IGNORE_ORIENTATION) if data.size else None
+    # An image whose size is unknown may be of any size, so it is not given to the decoder.
+    known = declared_size(data.data)
+    pixels = cv2.imdecode(data, mode | cv2.IMREAD_IGNORE_ORIENTATION) if known else None
     if pixels is None:
         raise FlowerError(
-            f"{camera.topic} has {data.size} bytes of {message.format!r} that don't decode. Send JPEG or PNG images."
+            f"{camera.topic} has {data.size} bytes of {message.format!r} that don't decode. Send {FORMATS}."
         )
     original, separator, stored = message.format.partition(";")
     # image_transport writes the original channel order into the file unless it says that it converted to bgr.

@@ -43,6 +43,7 @@ class Profile(StrictModel):
     teleop: Teleop = Teleop()
     safety: Safety = Safety()
     data_set: DataSet = DataSet()
+    changed_since_training: tuple[str, ...] = ()
 
     @property
     def period_s(self) -> float:
@@ -86,6 +87,10 @@ class Profile(StrictModel):
         end_effectors = {channel.group for channel in cartesian if channel.name in channels}
         wanted = {*channels, *(channel.name for channel in cartesian if channel.group in end_effectors)}
         return tuple(output for output in self.outputs if wanted.intersection(output.channels))
+
+    def moves_tip(self, channels: Collection[str]) -> bool:
+        """Whether there is an end effector, and `channels` command it or any joint."""
+        return bool(self.end_effector) and any(name in CARTESIAN or name in self.joints for name in channels)
 
     def action_channels(self, space: str) -> tuple[str | None, ...]:
         if space not in self.actions:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from flower_vla_ros.common.config_files import read_bytes
 from flower_vla_ros.errors import FlowerError
-from flower_vla_ros.robots.channels import CARTESIAN
 from flower_vla_ros.robots.pose import Pose
 from flower_vla_ros.robots.profile import Profile
 from flower_vla_ros.robots.schema import Joint, Rates
@@ -53,22 +52,23 @@ class RobotModel:
         self.arms = [arm_chain(joints, link, profile.joints) for link in palms]
         """The kinematic chain to each gripper that the URDF contains."""
 
-        self._chain: Chain | None = None
+        self.chain: Chain | None = None
+        """The chain to `end_effector.tip_link`, if the channels can move it."""
         effector = profile.end_effector
-        if effector and effector.tip_link and CARTESIAN & commanded:
+        if effector and effector.tip_link and profile.moves_tip(channels):
             if not joints:
                 raise FlowerError(
                     f"end_effector.tip_link needs a URDF, and none has been received on {source}. "
                     "Start robot_state_publisher, or set `urdf` in the profile."
                 )
-            self._chain = Chain(joints, effector.frame, effector.tip_link)
-            for name in self._chain.moving:
+            self.chain = Chain(joints, effector.frame, effector.tip_link)
+            for name in self.chain.moving:
                 if name not in profile.joints:
                     raise FlowerError(f"{name} moves {effector.tip_link}, but is not under `joints`. Add it there.")
 
     def tip_pose(self, positions: Mapping[str, float]) -> Pose | None:
         """The end effector's pose by forward kinematics. None if the pose comes from a topic, or is not needed."""
-        return self._chain.pose(self.in_si(positions)) if self._chain else None
+        return self.chain.pose(self.in_si(positions)) if self.chain else None
 
     def differs(self, other: "RobotModel", joints: Collection[str], positions: Mapping[str, float]) -> bool:
         """Whether `other` gives any of `joints` different limits, or puts the end effector somewhere else."""
@@ -93,7 +93,7 @@ class RobotModel:
                         f"Joint {name} is at {positions[name]:.3f}, outside its limits, {limits.lower:g} to "
                         f"{limits.upper:g}. Move it inside, or check its unit."
                     )
-        if effector and pose and CARTESIAN.intersection(channels):
+        if effector and pose and self._profile.moves_tip(channels):
             box = effector.workspace
             if (
                 abs(pose.position - pose.position.clip(box.min, box.max)).max()

@@ -118,6 +118,7 @@ class Gripper(StrictModel):
 class Workspace(StrictModel):
     min: tuple[float, float, float]
     max: tuple[float, float, float]
+    tolerance: float = Field(0.02, ge=0)
 
     @model_validator(mode="after")
     def _has_volume(self) -> "Workspace":
@@ -133,6 +134,9 @@ class EndEffector(StrictModel):
     workspace: Workspace
     linear: Rates
     angular: Rates
+    pointing_down: tuple[float, float, float] | None = None
+    # LIBERO's controller has a stiffness of 150 and critical damping, so it lags by 2 / sqrt(150) seconds.
+    response_s: float = Field(0.163, ge=0)
 
     @model_validator(mode="after")
     def _has_one_source(self) -> "EndEffector":

@@ -120,15 +120,24 @@ class Chain:
 
     def pose(self, positions: Mapping[str, float]) -> Pose:
         """The tip's pose, for joint positions in SI units."""
-        position, rotation = np.zeros(3), np.eye(3)
+        position, rotation = self.poses(np.array([positions[name] for name in self.moving]))
+        return Pose(position, Rotation.from_matrix(rotation))
+
+    def poses(self, positions: Floats) -> tuple[Floats, Floats]:
+        """The tip's positions [..., 3] and rotation matrices [..., 3, 3], for positions [..., moving joints]."""
+        batch = positions.shape[:-1]
+        position, rotation = np.zeros((*batch, 3)), np.broadcast_to(np.eye(3), (*batch, 3, 3))
+        columns = iter(np.moveaxis(positions, -1, 0)[..., None])
         for joint in self._joints:
             position = position + rotation @ joint.translation
             rotation = rotation @ joint.rotation
             if joint.type == "prismatic":
-                position = position + rotation @ joint.axis * positions[joint.name]
+                position = position + rotation @ joint.axis * next(columns)
             elif joint.type != "fixed":
-                rotation = rotation @ Rotation.from_rotvec(joint.axis * positions[joint.name]).as_matrix()
-        return Pose(position, Rotation.from_matrix(rotation))
+                x, y, z = joint.axis
+                angle, cross = next(columns)[..., None], np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]])
+                rotation = rotation + rotation @ (np.sin(angle) * cross + (1 - np.cos(angle)) * (cross @ cross))
+        return position, rotation
 
 
 def arm_chain(joints: Mapping[str, UrdfJoint], tip_link: str, known: Collection[str]) -> Chain:

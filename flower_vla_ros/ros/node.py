@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from rclpy.callback_groups import ReentrantCallbackGroup
 from rclpy.context import Context
 from std_msgs.msg import String
 from std_srvs.srv import Trigger
@@ -14,6 +15,7 @@ from flower_vla_ros.control.clock import Now
 from flower_vla_ros.control.core import Core
 from flower_vla_ros.control.parameters import NODE_NAME
 from flower_vla_ros.control.scheduler import Request
+from flower_vla_ros.control.state import Braking
 from flower_vla_ros.control.status import describe_status
 from flower_vla_ros.control.supervisor import Step
 from flower_vla_ros.errors import FlowerError
@@ -26,6 +28,7 @@ from flower_vla_ros.ros.outputs import CommandOutputs
 from flower_vla_ros.ros.parameters import declare_parameters, new_node
 from flower_vla_ros.ros.runtime import STEADY, now
 from flower_vla_ros.ros.status import StatusTopics
+from flower_vla_ros.ros.stop_replies import StopReplies
 from flower_vla_ros.ros.visualization import Visualization
 
 _WATCH_PERIOD_S = 0.05
@@ -45,12 +48,14 @@ class PolicyNode:
         declare_parameters(node, core.parameters)
         services: dict[str, Callable[[Now], None]] = {
             "start": supervisor.start,
-            "stop": lambda _: supervisor.stop(),
             "reset": supervisor.reset,
             "takeover": supervisor.take_over,
         }
         for name, action in services.items():
             node.create_service(Trigger, f"~/{name}", partial(self._serve, action))
+        # In the default group, a callback that waits would keep the timers from running.
+        node.create_service(Trigger, "~/stop", self._serve_stop, callback_group=ReentrantCallbackGroup())
+        self._stop_replies = StopReplies()
 
         self._status = StatusTopics(node, supervisor, core.parameters)
         self._outputs = CommandOutputs(node, supervisor, self._on_event, dry_run=core.parameters.dry_run)
@@ -81,9 +86,10 @@ class PolicyNode:
     def hold(self, cause: StopCause) -> None:
         """Stops the robot while the node is not being spun, and gives the hold time to arrive."""
         self.supervisor.stop(cause)
-        for hold in self.supervisor.remaining_holds():
-            self._send(hold)
-            time.sleep(_HOLD_SPACING_S)
+        for command in self.supervisor.remaining_braking():
+            self._send(command)
+            time.sleep(self.supervisor.profile.period_s)
+        self._send_holds()
 
     def close(self, cause: StopCause = SHUT_DOWN) -> None:
         """Holds the robot, and destroys the ROS node."""
@@ -130,6 +136,12 @@ class PolicyNode:
 
     def _send(self, command: Values, made_ns: int | None = None) -> None:
         self._outputs.send(command, made_ns)
+        self._stop_replies.note_command()
+
+    def _send_holds(self) -> None:
+        for hold in self.supervisor.remaining_holds():
+            self._send(hold)
+            time.sleep(_HOLD_SPACING_S)
 
     def _show(self, step: Step, moment: Now) -> None:
         if not (step.answer and isinstance(step.answer.result, ActionChunk)):
@@ -153,6 +165,16 @@ class PolicyNode:
             self._on_event()
             response.success, response.message = True, describe_status(self.supervisor, now(self.node))
         return response
+
+    async def _serve_stop(self, request: Any, response: Any) -> Any:
+        """Replies after the last command, so that the caller can hand the robot to another controller."""
+        self._serve(lambda _: self.supervisor.stop(), request, response)
+        if self._is_stopping():
+            await self._stop_replies.wait()
+        return response
+
+    def _is_stopping(self) -> bool:
+        return isinstance(self.supervisor.state, Braking)
 
     def _on_worker_done(self, policy: Policy | None, request: Request | None) -> None:
         """Runs on the worker's thread."""
@@ -179,6 +201,11 @@ class PolicyNode:
         """Keeps supervising while ROS time stands still, and makes up for a wake-up that the middleware has lost."""
         self._on_event()
         self._status.publish()
+        if not self._is_stopping():
+            self._stop_replies.release()
+        elif self._stop_replies.overdue:
+            self._send_holds()
+            self._stop_replies.release()
 
     def _report(self) -> None:
         self._diagnostics.publish()

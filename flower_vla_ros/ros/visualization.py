@@ -57,7 +57,7 @@ class Visualization:
         """Runs on the worker's thread, since it decodes and resizes frames."""
         for role, frames in request.snapshot.frames.items():
             if (publisher := self._views.get(role)) and publisher.get_subscription_count():
-                pixels = policy.model_view(frames[-1](), role)
+                pixels = policy.model_view(request.snapshot.pixels(frames[-1]), role)
                 height, width, _ = pixels.shape
                 # Assigning bytes would check every element.
                 data = array("B", pixels.tobytes())

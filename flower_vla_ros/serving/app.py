@@ -19,7 +19,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import Policy, PolicyRequest, PolicySpec
 from flower_vla_ros.remote.codec import pack, unpack
-from flower_vla_ros.remote.protocol import Metadata
+from flower_vla_ros.remote.protocol import CHECK_KEY, REFUSAL_KEY, Metadata
 from flower_vla_ros.serving.access import Gate, RefusedError
 from flower_vla_ros.serving.batching import Answer, Batcher
 from flower_vla_ros.serving.metrics import Metrics
@@ -116,13 +116,22 @@ class _Service:
         if data is None:
             raise FlowerError("The message is text. Send one binary msgpack map, as openpi does.")
         self._check_size(len(data))
-        query, convert = translate(unpack(data), self._spec, instruction=self._settings.instruction)
+        if (message := unpack(data)).keys() == {CHECK_KEY}:
+            return pack({REFUSAL_KEY: self._refusal_of(message[CHECK_KEY])})
+        query, convert = translate(message, self._spec, instruction=self._settings.instruction)
         answer = await _unless_gone(self._answer(self._hosted.policy, query, began), incoming)
         timings = {
             "policy_timing": {"infer_ms": answer.inference_s * 1e3},
             "server_timing": {"infer_ms": (time.perf_counter() - began) * 1e3, **timing},
         }
         return pack({"actions": convert(answer.actions), **timings})
+
+    def _refusal_of(self, instruction: Any) -> str | None:
+        try:
+            self._hosted.policy.check_instruction(instruction)
+        except FlowerError as error:
+            return _printable(error)
+        return None
 
     async def _answer(self, policy: Policy, query: PolicyRequest, began: float) -> Answer:
         # Frames of one size share a batch and a CUDA graph, and a large one costs the inference thread nothing.

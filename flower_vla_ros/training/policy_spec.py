@@ -14,6 +14,7 @@ from flower_vla_ros.models.tokens import PLACEHOLDER
 from flower_vla_ros.policy import PolicySpec
 from flower_vla_ros.robots.action_map import ActionMap, check_action_width, describe_actions, describe_state
 from flower_vla_ros.robots.profile import Profile, load_profile
+from flower_vla_ros.robots.training_record import record_profile
 from flower_vla_ros.training.init_model import InitialModel
 from flower_vla_ros.training.settings import Data, TrainSettings
 
@@ -90,6 +91,7 @@ def _entry(
         play_steps=max(chunk_length // 2, 1),
         robot=profile.name,
     )
+    spec = spec.model_copy(update={"trained_with": record_profile(profile, spec)})
     prompt = prompt_template(profile.name, _SPACE_WORDS.get(space, space), arms=2 if space == "bimanual_nav" else 1)
     usual_prompt = earlier.prompt if earlier else PLACEHOLDER if start.knows_words_only else prompt
     was_relative = settings.state and bool(earlier and earlier.relative_joints)

@@ -127,3 +127,13 @@ def test_an_output_can_lead_the_others():
 def test_a_schedule_that_the_policy_cannot_keep_is_refused(options, message):
     with pytest.raises(FlowerError, match=message):
         loop_with(RAMP, **options)
+
+
+@pytest.mark.parametrize("slow_s", [0.5, 1.0])
+def test_auto_goes_back_to_sync_while_inference_is_slow(slow_s):
+    loop = loop_with(lambda observation: RAMP + observation.state[0], {"continues_prefix": True})
+    for delay_s, mode in ((0.1, "rtc"), (slow_s, "sync"), (0.1, "rtc")):
+        loop.delay_s = delay_s
+        positions = column(loop.run(6), "j0")
+        assert loop.status.endswith(f"mode {mode}.")
+        assert positions[-1] > positions[len(positions) // 2]

@@ -4,6 +4,9 @@ from scipy.spatial.transform import Rotation
 from support.loop import Loop, column, once
 from support.robots import EFFECTOR, POSE_OUTPUT, TWIST_OUTPUT, IdealRobot, ScriptedPolicy, arm, spec_for
 
+from flower_vla_ros.models.action_conventions import BRIDGE, libero
+from flower_vla_ros.robots.pose import Pose
+
 OUTPUTS = pytest.mark.parametrize("output", [TWIST_OUTPUT, POSE_OUTPUT], ids=["twist", "pose"])
 REST = [0, 0, 0, 0, 0, 0, 1]
 TILTED = (2.0, 1.0, 0.3)
@@ -92,3 +95,52 @@ def test_a_twist_within_the_deadband_is_zero():
     commands = loop.run(0.4)
     assert not column(commands, "eef.x").any()
     assert commands[-1]["eef.rz"] == pytest.approx(0.1)
+
+
+@OUTPUTS
+@pytest.mark.parametrize("axis", range(3))
+@pytest.mark.parametrize("tilt", [(0, 0, 0), (0.1, -0.15, 0.9)], ids=["down", "tilted"])
+@pytest.mark.parametrize(
+    ("down", "declared"),
+    [((0, np.pi / 2, 0), False), ((np.pi, 0, 0), False), ((np.pi, 0, np.pi / 2), True)],
+    ids=["widowx", "franka", "declared"],
+)
+def test_bridge_angles_are_measured_from_the_gripper_pointing_down(output, axis, tilt, down, declared):
+    profile = arm(effector_output=output, end_effector=EFFECTOR | {"pointing_down": down if declared else None})
+    spec = spec_for(profile, "eef_delta", actions=BRIDGE, state=(), robot=None)
+    down, turn = Rotation.from_euler("xyz", down), np.eye(3)[axis] * 0.05
+    start = Rotation.from_euler("xyz", tilt) * down
+    loop, _ = one_chunk(profile, [0, 0, 0, *turn, 1], spec, rotation_vector=start.as_rotvec())
+    loop.run(1)
+    assert loop.robot.pose.orientation.approx_equal(Rotation.from_euler("xyz", tilt + 4 * turn) * down, atol=1e-3)
+
+
+def test_a_libero_action_moves_a_twist_output_about_as_fast_as_a_lagging_arm():
+    travelled = []
+    for output in (POSE_OUTPUT, TWIST_OUTPUT):
+        profile = arm(effector_output=output)
+        spec = spec_for(profile, "eef_delta", actions=libero(open=-1, closed=1), state=(), robot=None, rate_hz=20)
+        loop = Loop(profile, ScriptedPolicy(spec, [0.2, 0, 0, 0, 0, 0, -1])).start()
+        if output is POSE_OUTPUT:
+            loop.robot.obey = lambda command, robot=loop.robot: setattr(
+                robot, "pose", robot.pose.moved(robot.pose.motion_to(Pose.from_values(command)) * 0.15)
+            )
+        loop.run(3)
+        travelled.append(loop.robot.pose.position[0] - 0.3)
+    assert travelled[1] == pytest.approx(travelled[0], rel=0.25)
+
+
+@pytest.mark.parametrize("adds_to", ["target", "measured"])
+@pytest.mark.parametrize("error", [[0, 0, -0.01, 0, 0, 0], [0, 0, -0.2, 0, 0, 0.8]], ids=["sag", "another tip"])
+def test_a_goal_does_not_go_after_a_measurement(adds_to, error):
+    profile = arm(effector_output=POSE_OUTPUT)
+    loop, start = one_chunk(profile, REST, with_dimensions(profile, adds_to=adds_to))
+    loop.robot.obey = lambda command: setattr(loop.robot, "pose", Pose.from_values(command).moved(np.array(error)))
+    for command in loop.run(3):
+        np.testing.assert_allclose(start.motion_to(Pose.from_values(command)), 0, atol=1e-9)
+
+
+def test_a_joint_command_does_not_go_after_a_measurement():
+    loop = Loop(arm(), ScriptedPolicy(spec_for(arm(), "joint_single"), [0] * 8)).start()
+    loop.robot.obey = lambda _: loop.robot.positions.update(j0=loop.robot.positions["j0"] + 0.02)
+    assert not column(loop.run(1.5), "j0").any()

@@ -77,7 +77,7 @@ def fail(loop):
     ],
 )
 def test_each_stop_has_its_code(provoke, code, is_fault):
-    loop = Loop(ARM, reaching(0.5), inference_timeout_s=1).start()
+    loop = Loop(ARM, reaching(0.5), mode="async", inference_timeout_s=1).start()
     loop.run(0.2)
     assert loop.supervisor.cause is None
     provoke(loop)

@@ -6,22 +6,27 @@ from contextlib import suppress
 import numpy as np
 import pytest
 from support.loop import Loop
-from support.robots import POSE_OUTPUT, ScriptedPolicy, arm, mobile, spec_for
+from support.robots import EFFECTOR, POSE_OUTPUT, ScriptedPolicy, arm, mobile, spec_for
 
 from flower_vla_ros import FlowerError
-from flower_vla_ros.robots.channels import POSE, TWIST, VELOCITIES
+from flower_vla_ros.robots.channels import POSE, TWIST
 from flower_vla_ros.robots.pose import Pose
 
 SAFETY = {"blend_s": 0.1, "emergency_stop": "estop"}
 MOUSE = {"inputs": [{"type": "Twist", "topic": "mouse", "drives": "end_effector"}]}
 STICK = {"inputs": [{"type": "Twist", "topic": "stick", "drives": "base"}]}
+BOX = {"min": [0.25, -0.05, 0.35], "max": [0.4, 0.1, 0.45]}
+NARROW = {"safety": SAFETY, "teleop": MOUSE, "end_effector": EFFECTOR | {"workspace": BOX}}
 SETUPS = {
     "bimanual": (mobile(safety=SAFETY, teleop=STICK), "bimanual_nav"),
     "joints": (arm(safety=SAFETY, teleop=MOUSE), "joint_single"),
-    "twist": (arm(safety=SAFETY, teleop=MOUSE), "eef_delta"),
-    "pose": (arm(safety=SAFETY, teleop=MOUSE, effector_output=POSE_OUTPUT), "eef_delta"),
+    "twist": (arm(**NARROW), "eef_delta"),
+    "pose": (arm(**NARROW, effector_output=POSE_OUTPUT), "eef_delta"),
 }
 EPS = 1e-9
+CANNOT_WAIT = {"emergency_stop", "input_missing", "input_stale", "input_frozen", "clock_mismatch", "joint_jump"}
+SPEEDS = {"base.forward": 0.5, "base.yaw": 1, "linear": 0.5, "angular": 2}
+"""Every joint's is 2. Each may be reached in 0.2 s."""
 
 
 class Trial:
@@ -35,7 +40,9 @@ class Trial:
         self.loop = Loop(self.profile, ScriptedPolicy(self.spec, self.answer), mode=mode, inference_timeout_s=1.5)
         self.supervisor = self.loop.supervisor
         self.supervisor.on_emergency_stop(False)
-        self.previous, self.strides, self.policy_commands = dict(self.loop.robot.positions), {}, 0
+        self.previous, self.velocities, self.policy_commands = dict(self.loop.robot.positions), {}, 0
+        self.previous |= self.loop.robot.pose.values()
+        self.may_jolt = False
         self.expects_rest = True
 
     def answer(self, _):
@@ -86,7 +93,11 @@ class Trial:
                 loop.delay_s = random.choice([0, 0, 0.05, 0.3, 0.9, 2])
         if kind in ("stop", "reset", "instruction", "rewind") or supervisor.authority != before:
             self.void_chunk_in_flight()
-            self.strides = {}
+        self.note_urgency()
+
+    def note_urgency(self):
+        cause = self.supervisor.cause
+        self.may_jolt |= bool(cause and cause.code.value in CANNOT_WAIT and not cause.subject.startswith("Camera"))
 
     def run(self):
         loop = self.loop
@@ -105,38 +116,45 @@ class Trial:
         plan = self.supervisor.scheduler.plan
         command = step()
         self.expects_rest &= self.supervisor.scheduler.plan in (plan, None)
-        if command:
-            self.check(command)
+        self.note_urgency()
+        if command or step == self.loop.tick:
+            self.check(command or {})
+
+    def velocities_of(self, command):
+        """A tick without a command leaves every part at rest."""
+        period_s = self.profile.period_s
+        velocities = {n: (command.get(n, self.previous[n]) - self.previous[n]) / period_s for n in self.profile.joints}
+        twist = np.array([command.get(name, 0.0) for name in TWIST])
+        if POSE[0] in command:
+            twist = Pose.from_values(self.previous).motion_to(Pose.from_values(command)) / period_s
+        velocities |= {name: command.get(name, 0.0) for name in ("base.forward", "base.yaw")}
+        return velocities | {"linear": twist[:3], "angular": twist[3:]}
 
     def check(self, command):
-        profile, period_s, authority = self.profile, self.profile.period_s, self.supervisor.authority
+        profile, authority = self.profile, self.supervisor.authority
         assert all(map(math.isfinite, command.values()))
-        at_rest = authority == "stopped" or (authority == "policy" and self.expects_rest)
-        self.policy_commands += authority == "policy" and not at_rest
-        strides = {}
+        must_rest = authority == "stopped" or (authority == "policy" and self.expects_rest)
+        self.policy_commands += bool(command) and authority == "policy" and not must_rest
+        velocities = self.velocities_of(command)
+        for name, velocity in velocities.items():
+            before, top = self.velocities.get(name, 0.0), SPEEDS.get(name, 2)
+            speed, change = np.linalg.norm(velocity), top / 0.2 * profile.period_s
+            assert speed <= top + EPS
+            if not (self.may_jolt and speed <= EPS):
+                assert np.linalg.norm(velocity - before) <= change + EPS, f"{name} jolted while {authority}"
+            if must_rest:
+                assert speed <= max(np.linalg.norm(before) - change, 0) + EPS, f"{name} did not brake"
         for name, value in command.items():
-            before = 0.0 if name in VELOCITIES else self.previous.get(name, value)
-            strides[name] = value - before
-            if at_rest and name not in POSE[3:]:
-                assert abs(value - before) <= EPS, f"{name} moved while {authority}"
             if name in profile.joints:
                 assert -2 <= value <= 2
-                assert abs(strides[name]) <= 2 * period_s + EPS
-                if not at_rest and name in self.strides:
-                    assert abs(strides[name] - self.strides[name]) <= 10 * period_s**2 + EPS
             elif name in profile.grippers:
                 assert 0 <= value <= 0.08
-        assert abs(command.get("base.forward", 0)) <= 0.5
-        assert abs(command.get("base.yaw", 0)) <= 1
-        motion = np.array([command.get(name, 0.0) for name in TWIST]) * period_s
-        if POSE[0] in command and POSE[0] in self.previous:
-            motion = Pose.from_values(self.previous).motion_to(Pose.from_values(command))
-        assert np.linalg.norm(motion[:3]) <= 0.5 * period_s + EPS
-        assert np.linalg.norm(motion[3:]) <= 2 * period_s + EPS
-        if "pose" not in self.loop.silent:
-            assert (abs(self.loop.robot.pose.position - [0, 0, 0.5]) <= np.array([1, 1, 0.5]) + EPS).all()
+                assert not must_rest or abs(value - self.previous[name]) <= EPS
+        if profile.end_effector and "pose" not in self.loop.silent:
+            box, position = profile.end_effector.workspace, self.loop.robot.pose.position
+            assert abs(position - position.clip(box.min, box.max)).max() <= EPS
         self.previous |= command
-        self.strides = strides
+        self.velocities, self.may_jolt = velocities, False
 
 
 @pytest.mark.parametrize("setup", SETUPS)

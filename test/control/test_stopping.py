@@ -23,7 +23,7 @@ def driving(profile=None, **options):
 
 def assert_held(loop, cause):
     """The last messages hold the last positions with no velocity, and then it is silent and says why."""
-    loop.run(0.2)
+    loop.run(0.4)
     assert loop.commands[-3:] == [loop.commands[-4] | {"base.forward": 0.0, "base.yaw": 0.0}] * 3
     assert loop.run(1) == []
     assert loop.status.startswith("stopped")
@@ -180,6 +180,7 @@ def test_the_plan_and_the_chunk_in_flight_are_discarded(event):
         loop.supervisor.set_instruction("stay")
     else:
         loop.ros_ns -= 5 * 10**9
+    assert (np.diff(column(loop.run(0.2), "base.forward")) <= 0).all()
     before = dict(loop.robot.positions)
     assert not column(loop.run(1), "base.forward").any()
     assert loop.robot.positions == pytest.approx(before, abs=1e-6)

@@ -207,6 +207,9 @@ def test_commands_keep_to_the_controllers_rules(graph, monkeypatch, name, space)
             lead(graph, robot, values)
             opened = {name: gripper.open for name, gripper in profile.grippers.items()}
             wait_for_motion(graph, robot, values, expected | opened)
+            # A joint may have been passing through its goal, and a stop would then brake beyond it.
+            graph.spin_for(0.2)
+            wait_for_motion(graph, robot, values, expected | opened)
 
             assert graph.call("stop").success
             robot.wait_for(expected | opened | dict.fromkeys(VELOCITIES & robot.targets.keys(), 0))

@@ -1,4 +1,5 @@
 import threading
+from itertools import pairwise
 
 import pytest
 from geometry_msgs.msg import Twist
@@ -9,6 +10,7 @@ from support.robots import JOINTS, ScriptedPolicy, arm, mobile, spec_for
 from support.ros import StandInRobot, patient, running_node
 
 from flower_vla_ros.control.parameters import Parameters
+from flower_vla_ros.control.state import Stopped
 from flower_vla_ros.ros.runtime import LATCHED
 
 FORWARD = [0.0] * 14 + [0.2, 0.0]
@@ -181,3 +183,15 @@ def test_releasing_the_emergency_stop_does_not_autostart(graph):
         graph.wait_for(lambda: "Ready" in graph.status or speed(graph))
         graph.spin_for(0.2)
         assert speed(graph) is None
+
+
+def test_stop_brakes_and_replies_only_after_its_last_command(graph):
+    profile = patient(mobile())
+    StandInRobot(graph, profile)
+    with running_node(graph, profile, driver(profile), autostart=True) as node:
+        graph.wait_for(lambda: speed(graph) == pytest.approx(0.2))
+        assert graph.call("stop").success
+        assert isinstance(node.supervisor.state, Stopped)
+        graph.wait_for(lambda: [message.linear.x for message in graph.heard["cmd_vel"][-3:]] == [0, 0, 0])
+        speeds = [message.linear.x for message in graph.heard["cmd_vel"]]
+        assert max(before - after for before, after in pairwise(speeds)) <= 0.05 + 1e-9

@@ -48,6 +48,8 @@ def tiny_policy(folder, profile, space):
     """Its actions depend on two frames of each camera, the state, the instruction, the noise and the last chunk."""
     spec = spec_for(profile, space, frames=2)
     ranges = [(-0.02, 0.02)] * 6 + [(0, 1)] if space == "eef_delta" else None
+    if space == "joint_single":  # Near the start, because leaving the workspace would stop the arm.
+        ranges = [(home - 0.1, home + 0.1) for home in TASKS["arm-pick"].robot.home[:7]] + [(0, 1)]
     return load_policy(write_tiny_checkpoint(folder, spec, action_range=ranges))
 
 

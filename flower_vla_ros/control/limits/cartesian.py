@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 import numpy as np
-from scipy.spatial.transform import Rotation
 
+from flower_vla_ros.control.limits.conventions import base_frame_motion, twist_shares
 from flower_vla_ros.control.limits.joints import Hits, approach_speed
 from flower_vla_ros.policy import Dimension, Floats
 from flower_vla_ros.robots.channels import TWIST, Values
@@ -12,22 +12,8 @@ from flower_vla_ros.robots.pose import Pose
 from flower_vla_ros.robots.schema import EndEffector
 
 _ARRIVED = 1e-9
-
-
-def base_frame_motion(delta: Floats, dimensions: Mapping[str, Dimension], orientation: Rotation) -> Floats:
-    """One step's six values, in the checkpoint's convention, as a translation and rotation vector in the base frame."""
-    translation, rotation = delta[:3], delta[3:]
-    if any(dimensions[name].frame == "tool" for name in TWIST[:3] if name in dimensions):
-        translation = orientation.apply(translation)
-    turn = next((dimensions[name] for name in TWIST[3:] if name in dimensions), None)
-    if turn and turn.rotation == "euler_xyz_difference":
-        rotation = (Rotation.from_euler("xyz", orientation.as_euler("xyz") + rotation) * orientation.inv()).as_rotvec()
-    elif turn:
-        if turn.rotation == "euler_xyz":
-            rotation = Rotation.from_euler("xyz", rotation).as_rotvec()
-        if turn.frame == "tool":
-            rotation = orientation.apply(rotation)
-    return np.concatenate([translation, rotation])
+_ROUNDING_M = 1e-12
+_HALVINGS = 10
 
 
 def _shortened(vector: Floats, length: float) -> Floats:
@@ -44,8 +30,11 @@ class CartesianLimiter:
         """`twist_timeout_s` is the controller's command timeout if it takes twists, and None if it takes poses."""
         self._effector, self._twist_timeout_s, self._hits = effector, twist_timeout_s, hits
         self._parts = (("linear", slice(0, 3), effector.linear), ("angular", slice(3, 6), effector.angular))
-        self._pose, self.goal, self._measured = target, measured, measured
+        self._pose, self.goal, self._measured = target, target, measured
         self._velocity: Floats = np.zeros(6)
+        self._last_motion: Floats = np.zeros(6)
+        self._offset: Floats = np.zeros(6)
+        """From the measured pose to the command that holds it there. An arm that sags has such an offset."""
 
     def observe(self, measured: Pose, elapsed_s: float) -> None:
         self._measured = measured
@@ -57,9 +46,12 @@ class CartesianLimiter:
 
     def step_motion(self, delta: Floats, dimensions: Mapping[str, Dimension], step_s: float) -> Floats:
         """How far the goal moves in a policy step that begins now."""
+        if self._twist_timeout_s is not None:
+            delta = delta * twist_shares(dimensions, step_s, self._effector)
         from_measured = self._twist_timeout_s is None and any(d.adds_to == "measured" for d in dimensions.values())
-        start = self._measured.moved(self._owed()) if from_measured else self.goal
-        motion = self._outside_deadband(base_frame_motion(delta, dimensions, start.orientation) / step_s) * step_s
+        start = self._without_unfollowed() if from_measured else self.goal
+        motion = base_frame_motion(delta, dimensions, start.orientation, self._effector)
+        self._last_motion = motion = self._outside_deadband(motion / step_s) * step_s
         return self.goal.motion_to(start.moved(motion)) if from_measured else motion
 
     def push(self, twist: Floats, elapsed_s: float) -> None:
@@ -87,10 +79,25 @@ class CartesianLimiter:
                 self._hit(f"{name} velocity", speed > top)
                 wanted = error[part] * (min(speed, top) / distance)
             velocity[part] = self._velocity[part] + _shortened(wanted - self._velocity[part], rates.acceleration * dt_s)
-        velocity[:3] = np.clip(velocity[:3], (low - self._pose.position) / dt_s, (high - self._pose.position) / dt_s)
-        self._velocity = velocity
-        if self._twist_timeout_s is None:
-            self._pose = self._pose.moved(velocity * dt_s)
+        velocity[:3] = self._before_walls(velocity[:3], low - self._pose.position, high - self._pose.position, dt_s)
+        self._move(velocity, dt_s)
+
+    def braking_s(self) -> float:
+        return max(float(np.linalg.norm(self._velocity[part])) / r.acceleration for _, part, r in self._parts)
+
+    def brake(self, dt_s: float) -> None:
+        """Slows down for one period, along a straight line."""
+        self._move(self._braked(dt_s), dt_s)
+        self.release(dt_s)
+
+    def release(self, dt_s: float) -> None:
+        """Gives up the goal, for the pose at which braking will end."""
+        travel = np.zeros(6)
+        for _, part, rates in self._parts:
+            braking_s = float(np.linalg.norm(self._velocity[part])) / rates.acceleration
+            steps = np.arange(self._twist_timeout_s is None, braking_s / dt_s)
+            travel[part] = self._velocity[part] * dt_s * (1 - steps * dt_s / (braking_s or 1)).sum()
+        self.goal, self._last_motion = self._pose.moved(travel), np.zeros(6)
 
     @property
     def command(self) -> Values:
@@ -101,6 +108,54 @@ class CartesianLimiter:
     def freeze(self) -> None:
         self.goal, self._velocity = self._pose, np.zeros(6)
 
+    def _move(self, velocity: Floats, dt_s: float) -> None:
+        self._velocity = velocity
+        if self._twist_timeout_s is None:
+            self._pose = self._pose.moved(velocity * dt_s)
+
+    def _braked(self, dt_s: float) -> Floats:
+        parts = [(self._velocity[part], rates.acceleration * dt_s) for _, part, rates in self._parts]
+        return np.concatenate([velocity - _shortened(velocity, change) for velocity, change in parts])
+
+    def _before_walls(self, wanted: Floats, below: Floats, above: Floats, dt_s: float) -> Floats:
+        """A linear velocity near `wanted` from which braking in a straight line ends between `below` and `above`."""
+        acceleration, now = self._effector.linear.acceleration, self._velocity[:3]
+
+        def reach_s(velocity: Floats) -> float:
+            return dt_s + float(np.linalg.norm(velocity)) / (2 * acceleration)
+
+        def is_safe(velocity: Floats) -> bool:
+            end = velocity * reach_s(velocity)
+            return bool((below - _ROUNDING_M <= end).all() and (end <= above + _ROUNDING_M).all())
+
+        if is_safe(wanted):
+            return wanted
+        # Slowing down only towards the wall keeps the motion along it.
+        seconds = max(reach_s(wanted), reach_s(now))
+        unsafe = now + _shortened(wanted.clip(below / seconds, above / seconds) - now, acceleration * dt_s)
+        if is_safe(unsafe):
+            return unsafe
+        safe = self._braked(dt_s)[:3]
+        for _ in range(_HALVINGS):
+            middle = (safe + unsafe) / 2
+            safe, unsafe = (middle, unsafe) if is_safe(middle) else (safe, middle)
+        return safe
+
+    def _without_unfollowed(self) -> Pose:
+        """The goal, less the part of the last step that the arm has not followed.
+
+        No more than that step is taken back. Otherwise an arm that sags, or whose pose is measured at another point
+        than its controller's tip, would pull its own goal along without end.
+        """
+        reached = self._measured.moved(self._owed())
+        back, undone = self.goal.motion_to(reached.moved(self._offset)), np.zeros(6)
+        for _, part, _ in self._parts:
+            if (last := self._last_motion[part]).any():
+                undone[part] = last * np.clip(back[part] @ last / max(float(last @ last), _ARRIVED**2), -1, 0)
+        start = self.goal.moved(undone)
+        self._offset = reached.motion_to(start)
+        return start
+
     def _owed(self) -> Floats:
         """The motion that this limiter has not yet commanded, and that the measured pose therefore can't show."""
         unsent, unfollowed = self._pose.motion_to(self.goal), self._measured.motion_to(self._pose)
@@ -108,8 +163,10 @@ class CartesianLimiter:
         return np.concatenate([_shortened(unsent[part], max(length, 0)) for part, length in excess])
 
     def _bound_goal(self, low: Floats, high: Floats) -> None:
-        lead = self._measured.motion_to(self.goal)
-        allowed = np.concatenate([_shortened(lead[part], rates.lead) for _, part, rates in self._parts])
+        lead, held = self._measured.motion_to(self.goal), self._measured.motion_to(self._pose)
+        # The lead only holds a goal back. If the measurement moves away, the goal does not go after it.
+        reaches = [(part, max(rates.lead, float(np.linalg.norm(held[part])))) for _, part, rates in self._parts]
+        allowed = np.concatenate([_shortened(lead[part], reach) for part, reach in reaches])
         if self._hit("lead", (allowed != lead).any()):
             self.goal = self._measured.moved(allowed)
         inside = np.clip(self.goal.position, low, high)

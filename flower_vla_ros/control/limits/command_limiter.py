@@ -7,6 +7,9 @@ import numpy as np
 
 from flower_vla_ros.control.limits.cartesian import CartesianLimiter
 from flower_vla_ros.control.limits.joints import GripperLimiter, Hits, JointLimiter, VelocityLimiter
+from flower_vla_ros.control.limits.tip import TipLimiter
+from flower_vla_ros.control.limits.workspace import WorkspaceMonitor
+from flower_vla_ros.robots.angles import nearest_equivalent
 from flower_vla_ros.robots.channels import CARTESIAN, POSE, TWIST, Kind, Values
 from flower_vla_ros.robots.command_topics import GOAL_TYPES
 from flower_vla_ros.robots.pose import Pose
@@ -14,6 +17,7 @@ from flower_vla_ros.robots.profile import Profile
 from flower_vla_ros.robots.robot_model import RobotModel
 
 _APPROACH_SHARE = 0.25
+_ROUNDING_S = 1e-12
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,11 @@ class CommandLimiter:
                 timeout_s = output.controller_timeout_s if set(TWIST).intersection(output.channels) else None
                 target = Pose.from_values(sent) if POSE[0] in sent else measured.pose
                 self.effector = CartesianLimiter(profile.end_effector, target, measured.pose, timeout_s, hits)
+        chain = model.chain if model.chain and self.joints.keys() & model.chain.moving else None
+        self._tip = TipLimiter(profile, chain, self.joints, hits) if chain else None
+        only_measured = profile.end_effector if self.joints and not model.chain else None
+        self.workspace = WorkspaceMonitor(only_measured.workspace) if only_measured else None
+        """For joints whose tip can't be computed, and which therefore can't be kept inside the workspace."""
 
     def step(self, goals: Mapping[str, float], measured: Measured, elapsed_s: float) -> Values:
         """The next command. A channel without a goal comes to rest."""
@@ -68,8 +77,14 @@ class CommandLimiter:
         dt_s = min(elapsed_s, self._profile.period_s)
         pose = Pose.from_values(goals) if POSE[0] in goals else None
         share = self._speed_share(goals, pose, dt_s)
-        for name, joint in self.joints.items():
-            joint.step(goals.get(name), measured.commands[name], dt_s, share)
+        velocities = {
+            name: joint.wanted_velocity(goals[name], measured.commands[name], dt_s, share)
+            for name, joint in self.joints.items()
+            if name in goals
+        }
+        if self._tip:
+            velocities |= self._tip.limited(velocities, measured.commands, dt_s)
+        self._move_joints(velocities, dt_s)
         for name, gripper in self._grippers.items():
             gripper.step(goals.get(name), dt_s)
         for name, axis in self._base.items():
@@ -79,8 +94,47 @@ class CommandLimiter:
                 self.effector.goal = pose
             elif TWIST[0] in goals:
                 self.effector.push(np.array([goals.get(name, 0.0) for name in TWIST]), dt_s)
-            self.effector.step(self._profile.period_s if TWIST[0] in self.effector.command else dt_s, share)
+            self.effector.step(self._effector_period_s(dt_s), share)
         return self.command
+
+    def release(self) -> None:
+        """Gives up all goals. Velocities stay as they are until the next `step` or `brake`."""
+        for gripper in self._grippers.values():
+            gripper.freeze()
+        if self.effector:
+            self.effector.release(self._profile.period_s)
+
+    def brake(self, elapsed_s: float) -> Values:
+        """The next command of a stop within the acceleration limits. It needs no measurement."""
+        dt_s, self._guided = min(elapsed_s, self._profile.period_s), set()
+        self._move_joints(self._tip.braked(dt_s) if self._tip else {}, dt_s)
+        for gripper in self._grippers.values():
+            gripper.step(None, dt_s)
+        for axis in self._base.values():
+            axis.step(None, dt_s, 1.0)
+        if self.effector:
+            self.effector.brake(self._effector_period_s(dt_s))
+        return self.command
+
+    @property
+    def braking_s(self) -> float:
+        """How long braking takes from the current velocities."""
+        parts: list[JointLimiter | VelocityLimiter | CartesianLimiter] = [*self.joints.values(), *self._base.values()]
+        parts += [self.effector] if self.effector else []
+        return max((part.braking_s() for part in parts), default=0.0)
+
+    @property
+    def can_hold(self) -> bool:
+        """Whether `freeze` would keep to the acceleration limits."""
+        return self.braking_s <= self._profile.period_s + _ROUNDING_S
+
+    def unwrapped(self, measured: Measured) -> Values:
+        """The measured position of each joint whose driver wraps it, counted in whole turns as its commands were."""
+        return {
+            name: nearest_equivalent(measured.commands[name], joint.position, joint.limits.full_turn)
+            for name, joint in self.joints.items()
+            if joint.wraps
+        }
 
     def freeze(self) -> Values:
         """Stops at once and returns the hold, in which positions stay at the last command and velocities are zero."""
@@ -101,6 +155,14 @@ class CommandLimiter:
             command |= dict.fromkeys((name, *self._profile.grippers[name].mimics), gripper.command)
         command |= {name: axis.velocity for name, axis in self._base.items()}
         return command | self.effector.command if self.effector else command
+
+    def _move_joints(self, velocities: Values, dt_s: float) -> None:
+        for name, joint in self.joints.items():
+            joint.move(velocities.get(name, 0.0), dt_s)
+
+    def _effector_period_s(self, dt_s: float) -> float:
+        """A twist stays in force for the coming period, however long the last one was."""
+        return self._profile.period_s if TWIST[0] in self.command else dt_s
 
     def _speed_share(self, goals: Mapping[str, float], pose: Pose | None, dt_s: float) -> float:
         """The share of the speed limits that applies. It rises over the blend-in, but stays low while a goal is far."""

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 
+from flower_vla_ros.robots.angles import nearest_equivalent
 from flower_vla_ros.robots.robot_model import JointLimits
 from flower_vla_ros.robots.schema import Gripper, Rates
 
@@ -22,31 +23,50 @@ def approach_speed(distance: float, acceleration: float, dt_s: float) -> float:
 
 class JointLimiter:
     def __init__(self, name: str, limits: JointLimits, measured: float, period_s: float, hits: Hits) -> None:
-        self._name, self._limits, self._hits = name, limits, hits
+        self._name, self.limits, self._hits = name, limits, hits
         inside = clip(measured, limits.lower, limits.upper)
         # A joint that is well outside its range is not snapped back. It can only move inwards.
         self.position = inside if abs(inside - measured) <= limits.rates.max_velocity * period_s else measured
         self.velocity = 0.0
+        self.wraps = False
+        """Whether its driver has reported a position that is whole turns away from the command."""
+
+    def braking_s(self) -> float:
+        return abs(self.velocity) / self.limits.rates.acceleration
 
     def is_far_from(self, goal: float) -> bool:
-        return abs(clip(goal, self._limits.lower, self._limits.upper) - self.position) > self._limits.rates.lead
+        return (
+            abs(clip(self._nearest(goal), self.limits.lower, self.limits.upper) - self.position)
+            > self.limits.rates.lead
+        )
 
-    def step(self, goal: float | None, measured: float, dt_s: float, speed_share: float) -> None:
-        """Moves one period towards the goal. Without a goal, it brakes."""
-        rates = self._limits.rates
-        lower, upper = min(self._limits.lower, self.position), max(self._limits.upper, self.position)
-        wanted = 0.0
-        if goal is not None:
-            goal = self._limited("position", goal, lower, upper)
-            goal = clip(self._limited("lead", goal, measured - rates.lead, measured + rates.lead), lower, upper)
-            error = goal - self.position
-            wanted = math.copysign(approach_speed(abs(error), rates.acceleration, dt_s), error)
-            top = rates.max_velocity * speed_share
-            wanted = self._limited("velocity", wanted, -top, top)
-        change = rates.acceleration * dt_s
-        velocity = self._limited("acceleration", wanted, self.velocity - change, self.velocity + change)
-        position = clip(self.position + velocity * dt_s, lower, upper)
+    def wanted_velocity(self, goal: float, measured: float, dt_s: float, speed_share: float) -> float:
+        """The velocity towards the goal, within all limits but that on acceleration."""
+        rates = self.limits.rates
+        nearest = nearest_equivalent(measured, self.position, self.limits.full_turn)
+        self.wraps |= nearest != measured
+        goal = self._limited("position", self._nearest(goal), *self._reaching(self.limits.lower, self.limits.upper))
+        # The lead only holds a command back. If the measurement moves away, the command does not go after it.
+        goal = self._limited("lead", goal, *self._reaching(nearest - rates.lead, nearest + rates.lead))
+        error, top = goal - self.position, rates.max_velocity * speed_share
+        wanted = math.copysign(approach_speed(abs(error), rates.acceleration, dt_s), error)
+        return self._limited("velocity", wanted, -top, top)
+
+    def move(self, velocity: float, dt_s: float) -> None:
+        """Moves for one period, as near to this velocity as the acceleration limit allows."""
+        change = self.limits.rates.acceleration * dt_s
+        velocity = self._limited("acceleration", velocity, self.velocity - change, self.velocity + change)
+        position = clip(self.position + velocity * dt_s, *self._reaching(self.limits.lower, self.limits.upper))
         self.position, self.velocity = position, (position - self.position) / dt_s
+
+    def _nearest(self, goal: float) -> float:
+        """A continuous joint takes the short way, unless that leaves a range that the profile gives it."""
+        nearest = nearest_equivalent(goal, self.position, self.limits.full_turn)
+        return nearest if self.limits.lower <= nearest <= self.limits.upper else goal
+
+    def _reaching(self, low: float, high: float) -> tuple[float, float]:
+        """These bounds, widened as far as the current command."""
+        return min(low, self.position), max(high, self.position)
 
     def _limited(self, limit: str, value: float, low: float, high: float) -> float:
         if not low <= value <= high:
@@ -93,6 +113,9 @@ class VelocityLimiter:
     def __init__(self, name: str, rates: Rates, hits: Hits) -> None:
         self._name, self._rates, self._hits = name, rates, hits
         self.velocity = 0.0
+
+    def braking_s(self) -> float:
+        return abs(self.velocity) / self._rates.acceleration
 
     def step(self, goal: float | None, dt_s: float, speed_share: float) -> None:
         wanted = goal if goal is not None and abs(goal) > self._rates.deadband else 0.0

@@ -96,6 +96,9 @@ class FlowerPolicy(Policy):
     def spec(self) -> PolicySpec:
         return self._spec
 
+    def check_instruction(self, instruction: str, *, ask_server: bool = False) -> None:
+        self._tokenized(instruction)
+
     def model_view(self, image: Image, camera: str | None = None) -> Image:
         frame = newest_frame(checked_image(camera or self.spec.cameras[0], image))
         return resize(torch.from_numpy(frame.copy()), self.spec.image_size, self.network.config.resize).numpy()
@@ -140,13 +143,16 @@ class FlowerPolicy(Policy):
         check_sequence(self.network.config, size, sum(shape[0] for shape in shapes))
         return size
 
+    def _tokenized(self, instruction: str) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        prompt = fill_prompt(self.entry.prompt, instruction)
+        return tokenize(self.tokenizer, [prompt], self.network.config.text_length, truncate=self._truncate)
+
     def _observed(self, observation: Observation) -> dict[str, NDArray[Any]]:
         spec, row = self.spec, dict[str, NDArray[Any]]()
         for view, role in zip(self.program.views, spec.cameras, strict=True):
             image = observation.images[role]
             row[view] = np.broadcast_to(image, (spec.frames, *image.shape)) if image.ndim == 3 else image
-        prompt = fill_prompt(self.entry.prompt, observation.instruction)
-        ids, mask = tokenize(self.tokenizer, [prompt], self.network.config.text_length, truncate=self._truncate)
+        ids, mask = self._tokenized(observation.instruction)
         row["input_ids"], row["text_mask"] = ids[0], mask[0]
         if observation.state is not None:
             row["state"] = self.entry.model_state(observation.state, self.program.state_width)

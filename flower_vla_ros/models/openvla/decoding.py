@@ -67,7 +67,7 @@ class Decoder:
 
     def generate(self, views: Sequence[Image], prompts: Sequence[list[int]], count: int, draft: Ids | None) -> Ids:
         """[B, count] tokens. `draft` is a guess at them, which changes only the time; None decodes one by one."""
-        rows = 1 << (max(BATCH_POSITIONS // self._length(prompts, count), 1).bit_length() - 1)
+        rows = 1 << (max(BATCH_POSITIONS // self.checked_length(prompts, count), 1).bit_length() - 1)
         batches = []
         with self._lock:
             for start in range(0, len(views), rows):
@@ -91,7 +91,7 @@ class Decoder:
             rest = [self._extend(tokens[:, :-1], positions, length)] if tokens.shape[1] > 1 else []
         return np.concatenate([first, *rest], 1)[..., 1:]
 
-    def _length(self, prompts: Sequence[list[int]], count: int) -> int:
+    def checked_length(self, prompts: Sequence[list[int]], count: int) -> int:
         """The cache's positions for each row. The last token is never fed back."""
         config, longest = self.network.config, max(map(len, prompts))
         length = config.patches + longest + count - 1
@@ -108,7 +108,7 @@ class Decoder:
 
     def _begin(self, views: Sequence[Image], prompts: Sequence[list[int]], count: int) -> tuple[Floats, Ids, int]:
         """The first pass's output, the positions of the tokens that are fed back, and the cache's length."""
-        length, patches = self._length(prompts, count), self.network.config.patches
+        length, patches = self.checked_length(prompts, count), self.network.config.patches
         if (needed := length * padded_batch(len(views))) > self.program.capacity:
             self.run_with(self._new_runner, max(needed, BATCH_POSITIONS))
         ids = np.array([prompt + [0] * (length - patches - len(prompt)) for prompt in prompts], np.int64)

@@ -52,6 +52,9 @@ class OpenVlaPolicy(Policy):
             self._for_http[unnorm_key] = OpenVlaPolicy(self.decoder, self.tokenizer, self._catalogue, plain)
         return self._for_http[unnorm_key]
 
+    def check_instruction(self, instruction: str, *, ask_server: bool = False) -> None:
+        self.decoder.checked_length([self.prompt_ids(instruction)], len(self.spec.actions))
+
     def model_view(self, image: Image, camera: str | None = None) -> Image:
         frame = newest_frame(checked_image(camera or self.spec.cameras[0], image))
         return self.decoder.processor.view(evaluation_steps(frame, self.entry.image_steps, self.spec.image_size))

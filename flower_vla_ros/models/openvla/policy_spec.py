@@ -10,12 +10,12 @@ from pydantic import ConfigDict, Field, PositiveFloat, field_validator
 from flower_vla_ros.common.config_files import StrictModel, validate
 from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.models.accel.tiers import TierOptions
-from flower_vla_ros.models.action_conventions import EEF_NAMES, SPACE_BY_LENGTH
+from flower_vla_ros.models.action_conventions import EEF_NAMES, SPACE_BY_LENGTH, libero_flip
 from flower_vla_ros.models.openvla import presets
 from flower_vla_ros.models.openvla.preprocessing import Step
 from flower_vla_ros.models.openvla.text import prompt_template
 from flower_vla_ros.models.statistics import Percentiles, Statistics, read_statistics
-from flower_vla_ros.policy import Dimension, PolicySpec
+from flower_vla_ros.policy import Dimension, Flip, PolicySpec
 
 
 class Options(TierOptions):
@@ -45,6 +45,7 @@ class DataSet(StrictModel):
     image_steps: tuple[Step, ...] | None = None
     rate_hz: PositiveFloat | None = None
     dimensions: tuple[Dimension, ...] | None = Field(None, min_length=1)
+    camera_flip: Flip | None = None
 
 
 @dataclass(frozen=True)
@@ -110,10 +111,12 @@ class Catalogue:
                 f"The action space of {source} is {space}, not action_space={options.action_space!r}. "
                 "Omit that, or choose other statistics."
             )
+        flip = libero_flip(turned="rotate" not in (steps or ())) if known is presets.LIBERO else None
         spec = {"action_space": space, "actions": actions, "cameras": ("primary",), "image_size": self.image_size}
         spec |= {
             "rate_hz": options.frequency or data.rate_hz or known.get("rate_hz"),
             "action_width": None if data.action_space else count,
+            "camera_flip": data.camera_flip if "camera_flip" in data.model_fields_set else flip,
             "chunk_length": 1,
             "play_steps": 1,
         }

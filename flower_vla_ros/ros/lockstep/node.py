@@ -105,6 +105,9 @@ class LockstepNode(PolicyNode):
                 self._answer(self._current)
         self._status.publish_handover()
 
+    def _is_stopping(self) -> bool:
+        return self._owes_reply and self.supervisor.authority == "stopped"
+
     def _missing(self) -> str | None:
         """Which of the messages for the simulator's latest request have not arrived."""
         if not (request := self._announced):
@@ -132,11 +135,11 @@ class LockstepNode(PolicyNode):
             self._watch_graph()
 
     def _answer(self, request: LockstepRequest) -> None:
-        """A stop is answered with its hold. After that there is no reply, so the simulator waits for a start."""
+        """A stop is answered up to its hold. After that there is no reply, so the simulator waits for a start."""
         step = self._step_and_show(tick=True)
         if step.paused or not self._owes_reply:
             return
-        self._owes_reply = self.supervisor.authority != "stopped"
+        self._owes_reply = self.supervisor.authority != "stopped" or self.supervisor.is_slowing
         period_ns = round(self.supervisor.profile.period_s * 1e9)
         self._reply = LockstepReply(time_ns=request.time_ns, period_ns=period_ns, command=step.command or {})
         self._diagnostics.count_tick(request.time_ns if step.command else None)

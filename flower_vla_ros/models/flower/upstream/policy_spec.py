@@ -13,7 +13,7 @@ from flower_vla_ros.models.flower.options import Options
 from flower_vla_ros.models.flower.upstream import presets
 from flower_vla_ros.models.flower.upstream.convert import Published
 from flower_vla_ros.models.statistics import Percentiles, read_statistics
-from flower_vla_ros.policy import Dimension
+from flower_vla_ros.policy import Dimension, Flip
 
 RAW = "none"
 PERCENTILES = Path(__file__).with_name("percentiles.json")
@@ -31,6 +31,7 @@ class Training(StrictModel):
     frequency: float | None = None
     rate_hz: float | None = None
     dimensions: tuple[Dimension, ...] | None = None
+    camera_flip: Flip | None = None
 
 
 def _read_statistics(stats: str) -> Training:
@@ -76,6 +77,7 @@ def _calvin_training(model: Published, options: Options) -> Training:
         frequency=presets.CALVIN_FREQUENCY,
         rate_hz=preset.rate_hz if preset else None,
         dimensions=preset.actions if preset else None,
+        camera_flip=preset.camera_flip if preset else None,
     )
 
 
@@ -142,6 +144,7 @@ def published_entry(model: Published, options: Options) -> PolicyVariant:
         "actions": training.dimensions or presets.unknown_actions(space)[:count],
         "cameras": ("primary", "wrist") if arguments.use_second_view else ("primary",),
         "image_size": model.image_size(options),
+        "camera_flip": training.camera_flip,
         "rate_hz": training.rate_hz,
         "chunk_length": arguments.act_window_size,
         "play_steps": arguments.multistep,

@@ -11,12 +11,13 @@ from flower_vla_ros.models.action_conventions import (
     end_effector,
     gripper,
     libero,
+    libero_flip,
     unitless_end_effector,
 )
 from flower_vla_ros.models.flower.config import Variant
 from flower_vla_ros.models.flower.text import prompt_template
 from flower_vla_ros.models.tokens import PLACEHOLDER
-from flower_vla_ros.policy import Dimension
+from flower_vla_ros.policy import Dimension, Flip
 
 DELTA = "Delta End-Effector"
 CALVIN_FREQUENCY = 3.0
@@ -62,11 +63,14 @@ class DataSet:
     """What the authors' evaluation tells the frequency embedding."""
     rate_hz: float | None
     actions: Dimensions
+    camera_flip: Flip | None = None
 
 
 _PANDA_JOINTS = prompt_template("Franka Panda", "joint position")
 _VIPERX = prompt_template("ViperX", "joint position", arms=2)
-_PRET_LIBERO = DataSet("eef_delta", prompt_template("Franka Panda", DELTA.lower()), 10, 20, libero(**ONE_OPEN))
+_PRET_LIBERO = DataSet(
+    "eef_delta", prompt_template("Franka Panda", DELTA.lower()), 10, 20, libero(**ONE_OPEN), libero_flip(turned=True)
+)
 
 DATA_SETS = {
     "bridge_dataset": DataSet("eef_delta", prompt_template("WidowX", DELTA), 5, 5, BRIDGE),
@@ -94,12 +98,13 @@ class Preset:
     rate_hz: float | None = None
     actions: Dimensions | None = None
     """None for the pret variant, whose `stats` decide."""
+    camera_flip: Flip | None = None
 
 
 _CALVIN = Preset(
     "calvin", 224, 30, end_effector(0.02, 0.05, "euler_xyz_difference", "target", open=1, closed=-1, binary=True)
 )
-_LIBERO = Preset("calvin", 112, 20, libero(open=-1, closed=1))
+_LIBERO = Preset("calvin", 112, 20, libero(open=-1, closed=1), libero_flip(turned=False))
 PRESETS = {
     "mbreuss/flower_vla_pret": Preset("pret", 224),
     **{f"mbreuss/flower_calvin_{split}": _CALVIN for split in ("abc", "abcd", "d")},
