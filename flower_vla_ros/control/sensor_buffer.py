@@ -280,6 +280,14 @@ class SensorBuffer:
         """The newest position of each joint."""
         return {name: timeline.values[-1] for name, timeline in self.joints.items()}
 
+    def pose_stamp_ns(self) -> int:
+        """When the end effector's pose, or else the joints that it is computed from, were last measured."""
+        return (
+            self.pose.stamps[-1]
+            if self.pose.stamps
+            else min((self.joints[n].stamps[-1] for n in self._profile.joints), default=0)
+        )
+
     def newest_stamp_ns(self) -> int:
         """The latest moment that every camera has reached."""
         return min(timeline.stamps[-1] for timeline in self.cameras.values())

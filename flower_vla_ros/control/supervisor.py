@@ -421,7 +421,7 @@ class Supervisor:
             self.stop(outside)
             return self._machine.take_hold(repeat=False)
         if running.limiter.effector and measured.pose:
-            running.limiter.effector.observe(measured.pose, elapsed_s)
+            running.limiter.effector.observe(measured.pose, self.sensors.pose_stamp_ns(), elapsed_s)
         if running.authority == "teleop":
             goals = self.grasps.without_release(self._teleop.goals(now.steady_ns), measured.commands)
         elif running.playback:

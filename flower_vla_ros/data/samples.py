@@ -202,7 +202,7 @@ class Sampler:
         profile = self.mapping.profile
         inputs = SensorBuffer(profile, self.mapping)
         max_age_ns = profile.safety.max_input_age_s * 1e9
-        inputs.describe_joints(full_turns(profile, described_joints(profile, recording.description)), {})
+        inputs.describe_joints(self.full_turns, {})
         seen_ns = previous_ns = 0
         doubted, self._doubted_ns = None, []
         for now_ns, arrivals in groupby(recording.arrivals(episode, self.mapping), itemgetter(0)):

@@ -86,15 +86,13 @@ def test_only_a_person_starts_outside_the_box():
 
 
 def test_a_tip_that_is_only_measured_stops_the_robot_when_it_leaves():
-    loop = loop_with([0, 0.8, 0, 0, 0, 0, 0, 1], EFFECTOR | {"workspace": BOX})
+    robot = IdealRobot(arm(), position=7 * LINK)
+    loop = loop_with([0, 0.8, 0, 0, 0, 0, 0, 1], EFFECTOR | {"workspace": BOX}, robot=robot)
 
     def follow():
         loop.robot.pose = type(loop.robot.pose)(*true_tip(loop.robot.positions))
 
-    follow()
     loop.each_step = follow
-    loop.advance(0.02)
-    loop.sense()
     loop.start().run(2)
     assert 0.04 < loop.robot.pose.position[2] < 0.08
     assert "end_effector.workspace.tolerance" in loop.status

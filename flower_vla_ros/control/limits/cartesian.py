@@ -32,17 +32,20 @@ class CartesianLimiter:
         self._parts = (("linear", slice(0, 3), effector.linear), ("angular", slice(3, 6), effector.angular))
         self._pose, self.goal, self._measured = target, target, measured
         self._velocity: Floats = np.zeros(6)
+        self._stamp_ns: int | None = None
         self._last_motion: Floats = np.zeros(6)
         self._offset: Floats = np.zeros(6)
         """From the measured pose to the command that holds it there. An arm that sags has such an offset."""
 
-    def observe(self, measured: Pose, elapsed_s: float) -> None:
-        self._measured = measured
+    def observe(self, measured: Pose, stamp_ns: int, elapsed_s: float) -> None:
+        is_new, self._measured, self._stamp_ns = stamp_ns != self._stamp_ns, measured, stamp_ns
         if self._twist_timeout_s is not None:
             # A twist controller has no target pose, so the remaining motion is applied from where the arm really is.
             travelled = self._velocity * min(elapsed_s, self._twist_timeout_s)
-            owed = self._pose.moved(travelled).motion_to(self.goal)
-            self._pose, self.goal = measured, measured.moved(owed)
+            expected = self._pose.moved(travelled)
+            # Between measurements the arm moves on, and may reach a wall.
+            self._measured = measured if is_new else expected
+            self._pose, self.goal = self._measured, self._measured.moved(expected.motion_to(self.goal))
 
     def step_motion(self, delta: Floats, dimensions: Mapping[str, Dimension], step_s: float) -> Floats:
         """How far the goal moves in a policy step that begins now."""
