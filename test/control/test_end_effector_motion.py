@@ -118,7 +118,7 @@ def test_bridge_angles_are_measured_from_the_gripper_pointing_down(output, axis,
 def test_a_libero_action_moves_a_twist_output_about_as_fast_as_a_lagging_arm():
     travelled = []
     for output in (POSE_OUTPUT, TWIST_OUTPUT):
-        profile = arm(effector_output=output)
+        profile = arm(effector_output=output, safety={})
         spec = spec_for(profile, "eef_delta", actions=libero(open=-1, closed=1), state=(), robot=None, rate_hz=20)
         loop = Loop(profile, ScriptedPolicy(spec, [0.2, 0, 0, 0, 0, 0, -1])).start()
         if output is POSE_OUTPUT:

@@ -34,8 +34,6 @@ class CartesianLimiter:
         self._velocity: Floats = np.zeros(6)
         self._stamp_ns: int | None = None
         self._last_motion: Floats = np.zeros(6)
-        self._offset: Floats = np.zeros(6)
-        """From the measured pose to the command that holds it there. An arm that sags has such an offset."""
 
     def observe(self, measured: Pose, stamp_ns: int, elapsed_s: float) -> None:
         is_new, self._measured, self._stamp_ns = stamp_ns != self._stamp_ns, measured, stamp_ns
@@ -150,14 +148,11 @@ class CartesianLimiter:
         No more than that step is taken back. Otherwise an arm that sags, or whose pose is measured at another point
         than its controller's tip, would pull its own goal along without end.
         """
-        reached = self._measured.moved(self._owed())
-        back, undone = self.goal.motion_to(reached.moved(self._offset)), np.zeros(6)
+        back, undone = self.goal.motion_to(self._measured.moved(self._owed())), np.zeros(6)
         for _, part, _ in self._parts:
             if (last := self._last_motion[part]).any():
                 undone[part] = last * np.clip(back[part] @ last / max(float(last @ last), _ARRIVED**2), -1, 0)
-        start = self.goal.moved(undone)
-        self._offset = reached.motion_to(start)
-        return start
+        return self.goal.moved(undone)
 
     def _owed(self) -> Floats:
         """The motion that this limiter has not yet commanded, and that the measured pose therefore can't show."""
