@@ -8,7 +8,7 @@ from rclpy.serialization import deserialize_message
 from rosbags.rosbag2 import Reader
 from rosgraph_msgs.msg import Clock
 from support.recordings import new_bag, picture, wave, write_bag
-from support.robots import JOINT, JOINTS, arm, mobile
+from support.robots import JOINT, JOINTS, arm, arm_data, mobile
 from support.ros import running_node
 from support.training import finetune, read_samples, save_profile
 
@@ -70,7 +70,13 @@ def play(path, graph, node):
 
 def test_one_bag_gives_identical_model_inputs_in_training_and_live(tmp_path, graph, trained_on):
     cameras = {"primary": "primary/image_raw", "wrist": {"topic": "wrist/image_raw/compressed", "turn": "left"}}
-    profile = arm(cameras=cameras, joints=dict.fromkeys(JOINTS, JOINT) | {"j1": IN_DEGREES}, safety={"settle_s": 0.05})
+    joints_only = {
+        "end_effector": None,
+        "actions": {"joint_single": [*JOINTS, "finger"]},
+        "outputs": arm_data()["outputs"][:2],
+    }
+    joints = dict.fromkeys(JOINTS, JOINT) | {"j1": IN_DEGREES}
+    profile = arm(cameras=cameras, joints=joints, safety={"settle_s": 0.05}, **joints_only)
     record_unevenly(tmp_path / "bag", profile)
     options = {"frames": 2, "steps": 1, "batch_size": 18, "output": tmp_path / "out"}
     finetune(tmp_path / "bag", robot=save_profile(tmp_path, profile), **options)
