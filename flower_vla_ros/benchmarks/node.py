@@ -217,9 +217,11 @@ def _measure(robot: _Robot, profile: Profile, runs: int, durations: Any, kill: C
     }
 
     robot.filming = False
-    robot.watch_base(profile.safety.max_input_age_s + 0.5)
+    robot.watch_base(profile.safety.max_input_age_s + 1)
     figures["last_frame_to_hold_ms"] = 1e3 * (robot.commands[-3][0] - robot.frame_s)
-    figures["last_frame_to_hold_bound_ms"] = 1e3 * (profile.safety.max_input_age_s + 2 * profile.period_s)
+    assert profile.base
+    braking_s = max(rates.max_velocity / rates.acceleration for rates in (profile.base.forward, profile.base.yaw))
+    figures["last_frame_to_hold_bound_ms"] = 1e3 * (profile.safety.max_input_age_s + braking_s + 2 * profile.period_s)
     robot.set_turning()
     robot.watch_base(0.15)
     kill()

@@ -355,7 +355,7 @@ class Supervisor:
     def _cut_braking_short(self, now: Now) -> None:
         """Braking is blind, so it ends at once if the robot may not be commanded, or is no longer where it was."""
         doubt = self.sensors.problem(now.ros_ns, cameras=False, settled=False)
-        if urgent := self.interlocks.problem():
+        if urgent := self.interlocks.problem() or self.interlocks.output_problem():
             self.stop(urgent)
         elif doubt and self._simulated and doubt.code in JUMPS:
             self.reset(now, keep_monitors=True)

@@ -317,7 +317,7 @@ class CommandOutputs:
             # A goal that was still waiting for its turn would open the hand after the stop.
             elif moving or isinstance(sender, CommandTopic):
                 sender.send(command, made)
-        if moving:
+        if moving or self._supervisor.is_slowing:
             self._last_command = command
         if self._mirror.get_subscription_count():
             mirror = JointState(name=list(command))

@@ -4,6 +4,7 @@ from support.loop import PICTURE, Loop, column
 from support.robots import EFFECTOR, JOINTS, POSE_OUTPUT, IdealRobot, ScriptedPolicy, arm, mobile, spec_for
 
 from flower_vla_ros import FlowerError
+from flower_vla_ros.control.causes import Code
 
 MOVING = [1.0] * 6 + [0.0] + [-1.0] * 6 + [0.0, 0.3, 0.2]
 BUTTONS = {"blend_s": 0.02, "emergency_stop": "estop", "dead_man": "dead_man"}
@@ -292,3 +293,20 @@ def test_a_description_that_moves_the_tip_stops():
     loop.start().run(0.1)
     loop.supervisor.set_urdf(urdf.format(0.7))
     assert column(loop.run(1), "pose.z") == pytest.approx([0.4] * 3)
+
+
+@pytest.mark.parametrize("cause", ["emergency_stop", "output_not_ready", "joint_jump"])
+def test_a_cause_that_cannot_wait_cuts_braking_short(cause):
+    loop = driving(mobile(safety=BUTTONS))
+    loop.supervisor.stop()
+    assert loop.run(0.02)[-1]["base.forward"] == pytest.approx(0.25)
+    if cause == "emergency_stop":
+        loop.supervisor.on_emergency_stop(True)
+    elif cause == "output_not_ready":
+        loop.supervisor.interlocks.block(Code.OUTPUT_NOT_READY, "Gone.")
+    else:
+        loop.robot.positions["left/j0"] = -1.5
+        loop.advance(0.001)
+        loop.sense()
+    assert column(loop.run(0.2), "base.forward").tolist() == [0, 0, 0]
+    assert loop.supervisor.cause.code.value == cause
