@@ -9,6 +9,7 @@ from flower_vla_ros.common.environment import isolated_environment
 from flower_vla_ros.remote.protocol import TOKEN_VARIABLE
 
 os.environ.update(isolated_environment())
+os.environ["ROS_PYTHON_CHECK_FIELDS"] = "1"  # Humble always checks the types of a message's fields.
 
 
 def pytest_addoption(parser):

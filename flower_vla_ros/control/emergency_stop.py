@@ -3,6 +3,8 @@
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 
+from flower_vla_ros.robots.schema import Safety
+
 PRESSED = "The emergency stop is pressed. Release it."
 
 _DUPLICATE_NS = 20_000_000
@@ -50,8 +52,11 @@ class _Publisher:
 class EmergencyStop:
     """It is pressed while any publisher says so, and while one that repeats is silent or one is missing."""
 
-    def __init__(self, topic: str, timeout_s: float) -> None:
-        self._topic, self._timeout_ns = topic, timeout_s * 1e9
+    def __init__(self, topic: str, safety: Safety) -> None:
+        self._topic, self._timeout_ns = topic, safety.emergency_stop_timeout_s * 1e9
+        self._discovery_ns = safety.discovery_s * 1e9
+        self.is_known = False
+        """True once every publisher has been heard, or has had time to be. A released one may be heard first."""
         self._publishers: dict[Hashable, _Publisher] = {}
         self._indistinct = False
 
@@ -70,6 +75,9 @@ class EmergencyStop:
                 publisher.listed, publisher.latched, publisher.lost_ns = True, name is None or name in latched, None
             elif publisher.lost_ns is None and (publisher.listed or steady_ns - publisher.last_ns > self._timeout_ns):
                 publisher.lost_ns = steady_ns
+        if self._publishers and not self.is_known:
+            waited = steady_ns - min(one.first_ns for one in self._publishers.values()) > self._discovery_ns
+            self.is_known = waited or None in self._publishers or set(present) <= self._publishers.keys()
         self._retire()
 
     def problem(self, steady_ns: int) -> str | None:
@@ -92,10 +100,6 @@ class EmergencyStop:
                 "which of them sent a message. Give each its own topic, and list those in safety.emergency_stop."
             )
         return None
-
-    @property
-    def is_known(self) -> bool:
-        return bool(self._publishers)
 
     def _is_silent(self, publisher: _Publisher, steady_ns: int) -> bool:
         if publisher.period_ns is None:

@@ -13,17 +13,16 @@ class EmergencyStopTopics:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
         self._topics: list[tuple[MatchedSubscription, EmergencyStop]] = []
-        self._reported: tuple[bool | None, str | None] = (None, None)
+        self._reported: tuple[bool, str | None] | None = None
 
     def add(self, subscription: MatchedSubscription) -> None:
-        timeout_s = self._supervisor.profile.safety.emergency_stop_timeout_s
-        self._topics.append((subscription, EmergencyStop(subscription.topic, timeout_s)))
+        self._topics.append((subscription, EmergencyStop(subscription.topic, self._supervisor.profile.safety)))
 
     def hear(self, index: int, pressed: bool | None) -> None:
         """Takes the message that the subscription at `index` is delivering."""
         subscription, stop = self._topics[index]
         stop.hear(subscription.sender, pressed, time.monotonic_ns())
-        if subscription.sender is None:
+        if subscription.sender is None or not stop.is_known:
             # A second publisher must be noticed before its message can release the first one's stop.
             subscription.match()
             self.watch_graph()
@@ -39,8 +38,8 @@ class EmergencyStopTopics:
     def _report(self) -> None:
         stops = [stop for _, stop in self._topics]
         problem = next(filter(None, (stop.problem(time.monotonic_ns()) for stop in stops)), None)
-        known = stops and all(stop.is_known for stop in stops)
-        state = (True if problem else False if known else None, problem)
-        if state != self._reported:
+        if not (problem or (stops and all(stop.is_known for stop in stops))):
+            return
+        if (state := (bool(problem), problem)) != self._reported:
             self._reported = state
             self._supervisor.on_emergency_stop(*state)

@@ -6,13 +6,14 @@ from support.robots import GRIPPER, IdealRobot, ScriptedPolicy, arm, spec_for
 
 from flower_vla_ros import FlowerError
 from flower_vla_ros.control.emergency_stop import EmergencyStop
+from flower_vla_ros.robots.schema import Safety
 
 S = 10**9
 
 
 def heard(*messages, latched="a"):
     """Each message is a time in seconds, a publisher and its value."""
-    stop = EmergencyStop("/estop", 0.5)
+    stop = EmergencyStop("/estop", Safety())
     for time_s, publisher, pressed in messages:
         stop.hear(publisher, pressed, round(time_s * S))
     stop.set_publishers({publisher for _, publisher, _ in messages}, latched, round(messages[-1][0] * S))
@@ -33,6 +34,16 @@ def test_one_that_repeats_counts_as_pressed_while_it_is_silent(period_s, timeout
     assert "safety.emergency_stop_timeout_s" in stop.problem(round((4 + timeout_s + 0.05) * S))
     stop.hear("b", False, 9 * S)
     assert stop.problem(9 * S) is None
+
+
+def test_it_is_not_known_until_every_publisher_has_been_heard_or_has_had_time_to_be():
+    stop = EmergencyStop("/estop", Safety())
+    stop.hear("b", False, 0)
+    stop.set_publishers({"a", "b"}, "a", S)
+    assert not stop.is_known
+    stop.set_publishers({"a", "b"}, "a", 3 * S)
+    assert stop.is_known
+    assert heard((0, "a", False), (0, "b", False)).is_known
 
 
 def test_a_burst_or_a_few_presses_are_not_a_heartbeat():
@@ -67,7 +78,7 @@ def test_a_press_and_a_release_from_the_command_line_leave_nothing_behind():
 
 
 def test_publishers_that_ros_does_not_tell_apart_need_topics_of_their_own():
-    stop = EmergencyStop("/estop", 0.5)
+    stop = EmergencyStop("/estop", Safety())
     stop.hear(None, False, 0)
     stop.set_publishers({"a"}, "a", 0)
     assert stop.problem(0) is None
