@@ -115,6 +115,9 @@ class _Robot(Node):
         self._joints = self.create_publisher(JointState, profile.joint_states[0].topic, 2)
         self._start: Any = self.create_client(Trigger, "flower_vla/start")
         self.create_subscription(Twist, "cmd_vel", self._on_command, 10)
+        for output in profile.outputs:
+            if output.type == "JointTrajectory":  # The arms stay where they are, but the node needs a listener.
+                self.create_subscription(JointTrajectory, output.topic, lambda _: None, 1, raw=True)
         self.create_subscription(JointTrajectory, "flower_vla/action_chunk", self._on_chunk, 10)
         self.sent_s: list[float] = []
         self.create_subscription(

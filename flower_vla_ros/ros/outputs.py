@@ -21,6 +21,7 @@ from flower_vla_ros.control.state import Braking, Loading, Running, Stopped
 from flower_vla_ros.control.supervisor import Supervisor
 from flower_vla_ros.control.trajectory_points import ControllerTiming, TrajectoryPoints
 from flower_vla_ros.errors import FlowerError
+from flower_vla_ros.robots.angles import nearest_equivalent
 from flower_vla_ros.robots.channels import CARTESIAN, VELOCITIES, Values
 from flower_vla_ros.robots.command_topics import GOAL_TYPES, Output, stamp_ns
 from flower_vla_ros.ros.listeners import ControllerGraph, Listener, Listeners, Problem
@@ -37,6 +38,7 @@ _PARTICIPANT_BYTES = 12
 """The GIDs of one DDS process begin alike."""
 _RESTS = 3
 """How often a controller whose hardware is inactive is sent the measured position, in case a message is lost."""
+_RESTS_WITHIN_NS = 1_000_000_000
 _CODES = (Code.CONTROLLER_INACTIVE, Code.RIVAL_COMMANDS, Code.CONTROLLER_MISMATCH, Code.OUTPUT_NOT_READY)
 
 
@@ -102,7 +104,12 @@ class CommandTopic:
             return None
         self._rests_left -= 1
         self.points.restart()
-        return last_command | {name: at for name, at in supervisor.measured().commands.items() if name in names}
+        measured, model = supervisor.measured().commands, supervisor.description.model
+        turns = model.full_turns if model else {}
+        return last_command | {
+            name: nearest_equivalent(measured[name], last_command[name], turns.get(name))
+            for name in measured.keys() & names
+        }
 
     def close(self) -> None:
         self.listeners.close()
@@ -293,7 +300,8 @@ class CommandOutputs:
         self._sensors: Sequence[MatchedSubscription] = ()
         self._faults: set[Code] = set()
         self._last_command: Values = {}
-        """The last command of a motion that is under way, or that inactive hardware has ended."""
+        """The last command of a motion that is under way, or has only just ended."""
+        self._moved_ns = 0
         self._simulated: bool = node.get_parameter("use_sim_time").value
         self._closed = False
 
@@ -318,7 +326,7 @@ class CommandOutputs:
             elif moving or isinstance(sender, CommandTopic):
                 sender.send(command, made)
         if moving or self._supervisor.is_slowing:
-            self._last_command = command
+            self._last_command, self._moved_ns = command, now(self._node).steady_ns
         if self._mirror.get_subscription_count():
             mirror = JointState(name=list(command))
             mirror.header.stamp = self._node.get_clock().now().to_msg()
@@ -382,7 +390,8 @@ class CommandOutputs:
         if new and not isinstance(supervisor.state, Stopped | Loading):
             # A position that was held would fight a rival, or be a step for a controller that comes back.
             supervisor.stop(new[0][0], position_lost=any(on_topic for _, on_topic in new))
-        if isinstance(supervisor.state, Stopped | Loading) and Code.CONTROLLER_INACTIVE not in blocks:
+        ended = Code.CONTROLLER_INACTIVE not in blocks or now(self._node).steady_ns > self._moved_ns + _RESTS_WITHIN_NS
+        if isinstance(supervisor.state, Stopped | Loading) and ended:
             self._last_command = {}
         for sender in self.senders:
             if isinstance(sender, CommandTopic) and (rest := sender.rest(self._last_command, supervisor)):

@@ -156,6 +156,38 @@ def test_trajectories_are_stamped_for_a_controller_that_keeps_our_time(graph, pa
     assert (bool(stamp_ns(first)), len(second.points) > 1) == (stamped, stamped)
 
 
+def test_inactive_hardware_stops_the_run_and_its_controller_is_left_where_the_joints_stopped(graph):
+    reason = "The controller manager's services need controller_manager_msgs, which has no wheel."
+    services = pytest.importorskip("controller_manager_msgs.srv", reason=reason)
+    from controller_manager_msgs.msg import ControllerState, HardwareComponentState, HardwareInterface
+
+    profile, interfaces = forward(), [f"{name}/position" for name in ORDER]
+    robot = StandInRobot(graph, profile)
+    listed = ControllerState(name="arm", state="inactive", required_command_interfaces=interfaces)
+    offers = [HardwareInterface(name=name) for name in interfaces]
+    hardware = HardwareComponentState(name="robot", state=State(id=3), command_interfaces=offers)
+    answers = {
+        "list_controllers": (services.ListControllers, {"controller": [listed]}),
+        "list_hardware_components": (services.ListHardwareComponents, {"component": [hardware]}),
+    }
+    with graph.hosting(Node("manager", namespace=graph.namespace)) as manager:
+        for name, (kind, fields) in answers.items():
+            manager.create_service(kind, f"~/{name}", lambda *_, kind=kind, fields=fields: kind.Response(**fields))
+        with (
+            c.controller_node(graph, TOPIC, {"joints": ORDER, "update_rate": 100}, Float64MultiArray),
+            running_node(graph, profile, ScriptedPolicy(spec_for(profile, "joint_single"), [2] * 7 + [1])) as node,
+        ):
+            graph.wait_for_status("--activate arm")
+            listed.state = "active"
+            graph.start()
+            graph.wait_for(lambda: robot.positions["j0"] > 0.1)
+            hardware.state.id, robot.obey = 2, lambda _: None
+            graph.wait_for_status("hardware robot, which is not active")
+            graph.wait_for(lambda: graph.heard[TOPIC][-1].data[0] == robot.positions["j0"])
+            assert node.supervisor.cause.code is Code.CONTROLLER_INACTIVE
+            assert not graph.call("start").success
+
+
 def entry(name, state, **fields):
     return SimpleNamespace(name=name, state=state if isinstance(state, str) else State(id=state), **fields)
 
