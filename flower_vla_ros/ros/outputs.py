@@ -39,6 +39,7 @@ _PARTICIPANT_BYTES = 12
 _RESTS = 3
 """How often a controller whose hardware is inactive is sent the measured position, in case a message is lost."""
 _RESTS_WITHIN_NS = 1_000_000_000
+_READING_NS = 200_000
 _CODES = (Code.CONTROLLER_INACTIVE, Code.RIVAL_COMMANDS, Code.CONTROLLER_MISMATCH, Code.OUTPUT_NOT_READY)
 
 
@@ -66,6 +67,7 @@ class CommandTopic:
         )
         self._rival_goals: RivalGoals | None = None
         self._rests_left = _RESTS
+        self._simulated: bool = node.get_parameter("use_sim_time").value
 
     def send(self, command: Values, made: Now) -> None:
         if self._publisher:
@@ -121,7 +123,7 @@ class CommandTopic:
 
     def _follow_trajectory_controller(self, controller: Listener, sensors: Sequence[MatchedSubscription]) -> None:
         node, settings = self._node, controller.settings
-        same_clock = settings.get("use_sim_time", False) == node.get_parameter("use_sim_time").value
+        same_clock = settings.get("use_sim_time", False) == self._simulated
         scaled = scales_time(settings) or node.count_publishers(f"{controller.name}/speed_scaling_input")
         keeps_time = same_clock and not scaled and controller.reports_transitions
         self.points.timing = ControllerTiming(controller.update_rate, samples_late(settings), keeps_time)
@@ -142,8 +144,11 @@ class CommandTopic:
             self._rival_goals = RivalGoals(node, action, quiet_s, self._graph.on_change, ends=True)
 
     def _compare_clocks(self) -> None:
-        source = self._clock_source
-        self.points.add_age(source.received_ns - stamp_ns(source.last) if source else None)
+        if source := self._clock_source:
+            arrived_ns = (0 if self._simulated else source.arrived_ns) or source.received_ns
+            self.points.add_age(arrived_ns - stamp_ns(source.last))
+        else:
+            self.points.add_age(None)
 
     def _message(self, command: Values, made: Now) -> Any:
         output, message = self.output, self._type()
@@ -399,7 +404,10 @@ class CommandOutputs:
 
     def _clocks(self, made_ns: int | None) -> Now:
         """The controllers' time at the monotonic time `made_ns`, or now."""
-        steady_ns, ros_ns = now(self._node).steady_ns, self._node.get_clock().now().nanoseconds
+        for _ in range(3):  # If the thread is suspended between the two clocks, they seem to have moved apart.
+            steady_ns, ros_ns = now(self._node).steady_ns, self._node.get_clock().now().nanoseconds
+            if now(self._node).steady_ns - steady_ns < _READING_NS:
+                break
         if self._simulated:
             return Now(ros_ns, ros_ns)
         return Now(ros_ns - (steady_ns - (made_ns or steady_ns)), made_ns or steady_ns)

@@ -61,6 +61,8 @@ class MatchedSubscription:
         self.received = 0
         self.last: Any = None
         self.received_ns = 0
+        self.arrived_ns = 0
+        """The wall time at which the middleware had the last message, before the executor did. 0 if it does not say."""
         self.sender: bytes | None = None
         """The GID of the last message's publisher. ROS reports it from Kilted on."""
         self._kept: deque[Any] = deque(maxlen=_REMEMBERED)
@@ -132,6 +134,7 @@ class MatchedSubscription:
                 return
             self._kept.append(message)
         self.sender = bytes(gid["data"]) if (gid := details.get("publisher_gid")) else None
+        self.arrived_ns = details.get("received_timestamp", 0)
         self.received += 1
         self.last, self.received_ns = message, self._node.get_clock().now().nanoseconds
         self._callback(message)
