@@ -13,6 +13,7 @@ from typing import IO, Any
 from rclpy.context import Context
 
 from flower_vla_ros.common.processes import child
+from flower_vla_ros.control.causes import Code
 from flower_vla_ros.control.core import Core
 from flower_vla_ros.control.parameters import NODE_NAME, Parameters, resolve
 from flower_vla_ros.errors import FlowerError
@@ -63,6 +64,11 @@ def run_node(
                     # The shell is closed first, so that the simulator still receives the hold.
                     shell.spin(lambda: done.is_set() or bool(show and supervisor.fault))
                     fault = supervisor.fault
+                    if show and fault and fault.code is Code.OUTPUT_NOT_READY:
+                        # The simulator leaves the graph after its last episode. Its exit status tells how that went.
+                        shell.close()
+                        done.wait()
+                        fault = None
             exit_status = int(bool(fault))
         finally:
             core.close()
