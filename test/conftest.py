@@ -14,6 +14,7 @@ os.environ["ROS_PYTHON_CHECK_FIELDS"] = "1"  # Humble always checks the types of
 
 def pytest_addoption(parser):
     parser.addoption("--soak-minutes", type=float, default=0, help="Of the soak test; by default two rounds of faults.")
+    parser.addoption("--simulated-hours", type=float, default=0, help="Of the property test of robots and faults.")
 
 
 @pytest.fixture

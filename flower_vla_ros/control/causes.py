@@ -37,6 +37,9 @@ class Code(Enum):
     CONTROLLER_MISMATCH = "controller_mismatch"
     CONTROLLER_INACTIVE = "controller_inactive"
     RIVAL_COMMANDS = "rival_commands"
+    NOT_FOLLOWING = "not_following"
+    BLOCKED = "blocked"
+    MOVED_UNCOMMANDED = "moved_uncommanded"
     DEAD_MAN = "dead_man"
 
     # The policy.

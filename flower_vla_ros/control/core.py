@@ -23,6 +23,7 @@ class Core:
             parameters,
             self.worker,
             autostart=parameters.autostart,
+            dry_run=parameters.dry_run,
             simulated=bool(parameters.sim or parameters.use_sim_time),
             simulated_delay_s=parameters.delay_ms / 1e3 if parameters.lockstep else None,
         )

@@ -22,7 +22,7 @@ from flower_vla_ros.control.monitors.agreement import (
 from flower_vla_ros.control.monitors.pictures import PictureMonitor
 from flower_vla_ros.policy import Flip, Floats, Image, Observation
 from flower_vla_ros.robots.action_map import ActionMap
-from flower_vla_ros.robots.channels import BASE, Values
+from flower_vla_ros.robots.channels import BASE, POSE, Values
 from flower_vla_ros.robots.image_decoding import apply_turn
 from flower_vla_ros.robots.pose import Pose
 from flower_vla_ros.robots.profile import Profile
@@ -231,8 +231,12 @@ class SensorBuffer:
         """Checks that a live camera's picture is neither frozen nor black. Most calls don't decode it."""
         self._pictures[role].observe(picture, self._posture, now_ns)
 
-    def add_base_motion(self, command: Values, elapsed_s: float) -> None:
-        """A base's motion is not measured, so its commands stand in for that."""
+    def note_command(self, command: Values, elapsed_s: float = 0.0) -> None:
+        """Tells the monitors what the robot is told to do. A base is not measured, so its commands count as motion."""
+        for name in self._profile.joints:
+            self.joints[name].monitor.commanded = command.get(name)
+        for monitor, names in zip(self.pose.monitors, (POSE[:3], POSE[3:]), strict=False):
+            monitor.commanded = [command[name] for name in names] if names[0] in command else None
         for index, name in enumerate(BASE):
             self._driven[index] += abs(command.get(name, 0.0)) * elapsed_s
 

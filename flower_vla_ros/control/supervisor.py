@@ -16,6 +16,7 @@ from flower_vla_ros.control.instruction import instruction_problem
 from flower_vla_ros.control.interlocks import Interlocks
 from flower_vla_ros.control.limits.command_limiter import CommandLimiter, Measured
 from flower_vla_ros.control.limits.joints import Hits
+from flower_vla_ros.control.monitors.obedience import ObedienceMonitor
 from flower_vla_ros.control.parameters import Schedule
 from flower_vla_ros.control.plan import Playback
 from flower_vla_ros.control.scheduler import Scheduler
@@ -59,13 +60,14 @@ class Supervisor:
         autostart: bool = False,
         simulated: bool = False,
         simulated_delay_s: float | None = None,
+        dry_run: bool = False,
     ) -> None:
         """It begins stopped and without a policy. If a `simulated` robot jumps, that is a reset and not a fault."""
         self.profile, self._schedule, self._simulated = profile, schedule or Schedule(), simulated
         self._period_ns = round(profile.period_s * 1e9)
         self._max_input_age_ns = profile.safety.max_input_age_s * 1e9
         self._refill_ns = self._max_input_age_ns + profile.safety.settle_s * 1e9
-        self._in_lockstep = simulated_delay_s is not None
+        self._in_lockstep, self._dry_run = simulated_delay_s is not None, dry_run
         self._machine = StateMachine(autostart=autostart)
         self.interlocks = Interlocks(profile)
         self.inference = Inference(
@@ -80,6 +82,7 @@ class Supervisor:
         self._started_from: Values | None = None
         self._last_command: Values = {}
         self._last_limiter: CommandLimiter | None = None
+        self._obedience: ObedienceMonitor | None = None
         self._seen_ns = self._ticked_ns = 0
 
         # `set_policy` replaces these together.
@@ -344,7 +347,10 @@ class Supervisor:
         # A reset empties the sensor buffers. They get as long to refill as an input may be old, and to settle.
         reset_ns = target.reset_ns if isinstance(target, Waiting) else None
         refilling = reset_ns is not None and now.ros_ns - reset_ns <= self._refill_ns
-        problem = self.problem(target.authority, now, sensors=not refilling) or self.interlocks.output_problem()
+        problem = self.problem(target.authority, now)
+        if refilling and problem and problem.code is not Code.RIVAL_SENSOR:
+            problem = self.problem(target.authority, now, sensors=False)
+        problem = problem or self.interlocks.output_problem()
         if not problem:
             return
         if self._simulated and problem.code in JUMPS:
@@ -413,12 +419,10 @@ class Supervisor:
             self._last_command = self._machine.slow_down(elapsed_s)
             return self._last_command
         measured = self.measured()
-        if (
-            running.limiter.workspace
-            and measured.pose
-            and (outside := running.limiter.workspace.problem(measured.pose))
-        ):
-            self.stop(outside)
+        if self._stop_on_motion(running.limiter, measured, elapsed_s):
+            if self._machine.is_slowing:
+                self._last_command = self._machine.slow_down(elapsed_s)
+                return self._last_command
             return self._machine.take_hold(repeat=False)
         if running.limiter.effector and measured.pose:
             running.limiter.effector.observe(measured.pose, self.sensors.pose_stamp_ns(), elapsed_s)
@@ -430,15 +434,31 @@ class Supervisor:
             self._last_command = running.limiter.brake(elapsed_s)
             return self._last_command
         self._last_command = command = running.limiter.step(goals, measured, elapsed_s)
-        self.sensors.add_base_motion(command, elapsed_s)
+        self.sensors.note_command({} if self._dry_run else command, elapsed_s)
         self.grasps.remember(command, measured.commands, by_policy=running.authority == "policy")
         return command
+
+    def _stop_on_motion(self, limiter: CommandLimiter, measured: Measured, elapsed_s: float) -> bool:
+        """Stops if the robot has not moved as it was told to. Returns whether it did stop."""
+        command = limiter.command
+        outside = limiter.workspace.problem(measured.pose) if limiter.workspace and measured.pose else None
+        obedience, measured_ns = self._obedience, self.sensors.pose_stamp_ns()
+        if not (cause := outside or (obedience and obedience.observe(command, measured, measured_ns, elapsed_s))):
+            return False
+        if obedience and cause.code in (Code.NOT_FOLLOWING, Code.BLOCKED) and (goals := obedience.relief(command)):
+            limiter.retreat(goals, measured)
+            self._transition(Stopped(cause))
+        else:
+            self.stop(cause)
+        return True
 
     # Transitions.
 
     def _transition(self, target: Target, *, position_lost: bool = False, gently: bool = True) -> None:
         generation, was_moving = self._machine.generation, self._machine.limiter is not None
         self._machine.transition(target, position_lost=position_lost, gently=gently)
+        if self.cause:
+            self.sensors.note_command({})
         if self.scheduler and self._machine.generation != generation:
             self.scheduler.discard()
         if position_lost and not (gently and was_moving):
@@ -475,11 +495,17 @@ class Supervisor:
             self._last_command = {}
         unwrapped = self._last_limiter.unwrapped(self.measured()) if self._last_limiter else {}
         sent = unwrapped | self.grasps.continued(self._last_command)
+        # A late robot may still be carrying out the last motion, and a simulated one may be returning to its start.
+        lag_s, waiting = self.profile.safety.max_lag_s, self._machine.target
+        recent = now.ros_ns - self._ticked_ns < lag_s * 1e9 or (isinstance(waiting, Waiting) and waiting.reset_ns)
         self._ticked_ns = now.ros_ns - self._period_ns
         dimensions = self.mapping.dimensions if self.mapping and self.authority == "policy" else {}
         binary = [name for name, dimension in dimensions.items() if dimension.binary]
         model, driven = self.description.model, self._driven(self.authority)
         self._last_limiter = CommandLimiter(self.profile, model, driven, self.measured(), sent, binary, self.limit_hits)
+        command, grace_s = self._last_limiter.command, lag_s if recent else 0.0
+        if not self._dry_run:  # In a dry run the robot is sent nothing to follow.
+            self._obedience = ObedienceMonitor(self.profile, model, command, self.measured(), grace_s)
         return self._last_limiter
 
     def _driven(self, authority: Authority) -> Collection[str]:

@@ -80,6 +80,7 @@ class Sampler:
         self._sensor_problem = ""
         self._doubted_ns: list[int] = []
         """The moments of this episode at which the measurements began to disagree."""
+        self._doubt_lasted_ns = 0
         self.full_turns: dict[str, float] = {}
         """One revolution of each continuous joint of the current recording."""
 
@@ -194,7 +195,10 @@ class Sampler:
                 pose = inputs.pose.nearest(stamp_ns) if inputs.pose.values else None
                 yield Sample(name, span.instruction, inputs.snapshot(), rows, positions, pose)
         self.tally.kept_s += kept_ns / 1e9
-        dropped_ns["cameras or joint states missing"] += sum(span.end_ns - span.start_ns for span, _ in spans) - kept_ns
+        lost_ns = sum(span.end_ns - span.start_ns for span, _ in spans) - kept_ns
+        if doubted_ns := max(min(self._doubt_lasted_ns, lost_ns), 0):
+            dropped_ns["measurements that jump or disagree"] += doubted_ns
+        dropped_ns["cameras or joint states missing"] += lost_ns - doubted_ns
 
     def _complete_inputs(self, recording: Recording, episode: Episode) -> Iterator[SensorBuffer]:
         """Replays the sensors into the node's own buffer, and yields it whenever it holds a new and fresh
@@ -204,7 +208,7 @@ class Sampler:
         max_age_ns = profile.safety.max_input_age_s * 1e9
         inputs.describe_joints(self.full_turns, {})
         seen_ns = previous_ns = 0
-        doubted, self._doubted_ns = None, []
+        doubted, arrived_ns, self._doubted_ns, self._doubt_lasted_ns = None, 0, [], 0
         for now_ns, arrivals in groupby(recording.arrivals(episode, self.mapping), itemgetter(0)):
             if seen_ns and now_ns - seen_ns > max_age_ns:
                 # No history of frames may reach back across a gap.
@@ -213,6 +217,8 @@ class Sampler:
             for _, add in arrivals:
                 add(inputs)
             was_doubted, doubted = doubted, inputs.disagreement(now_ns)
+            self._doubt_lasted_ns += now_ns - arrived_ns if was_doubted else 0
+            arrived_ns = now_ns
             self._doubted_ns += [now_ns] if doubted and not was_doubted else []
             if not all(camera.stamps for camera in inputs.cameras.values()):
                 self._sensor_problem = problem.message if (problem := inputs.problem(now_ns)) else ""

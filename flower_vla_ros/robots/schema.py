@@ -182,6 +182,11 @@ class Safety(StrictModel):
     max_jump: Tolerance = Tolerance(rad=0.15, m=0.03)
     max_disagreement: Tolerance = Tolerance(rad=0.05, m=0.01)
     max_frozen_s: float = Field(1.0, gt=0)
+    max_following_error: Tolerance = Tolerance(rad=0.25, m=0.05)
+    max_lag_s: float = Field(0.75, gt=0, le=10)
+    max_response_s: float = Field(2.0, gt=0)
+    max_blocked_s: float = Field(6.0, gt=0)
+    max_blind_motion: Tolerance = Tolerance(rad=1.0, m=0.3)
     black_level: int = Field(12, ge=0, le=255)
 
     @field_validator("emergency_stop", "dead_man", mode="before")

@@ -8,6 +8,7 @@ from pathlib import Path
 import cv2
 from rclpy.node import Node
 
+from flower_vla_ros.control.causes import DISAGREEMENTS, StopCause
 from flower_vla_ros.control.parameters import NODE_NAME, Parameters
 from flower_vla_ros.control.sensor_buffer import Snapshot
 from flower_vla_ros.control.supervisor import Supervisor
@@ -51,7 +52,10 @@ def check_graph(
         outputs = CommandOutputs(node, supervisor, dry_run=True)
         outputs.select(supervisor.channels)
 
+        disagreements: list[StopCause | None] = []
+
         def watch_graph() -> None:
+            disagreements.append(supervisor.sensors.disagreement(now(node).ros_ns))
             inputs.watch_graph()
             outputs.watch_graph(inputs.sensors)
             for sender in outputs.senders:
@@ -64,6 +68,8 @@ def check_graph(
         rates = [(sensor.received - count) / seconds for sensor, count in zip(inputs.sensors, before, strict=True)]
         inputs_ready = not supervisor.sensors.problem(now(node).ros_ns)
         findings = [*_sensors(node, supervisor, inputs, rates), *_robot(node, supervisor), *_outputs(outputs)]
+        if doubt := next(filter(None, reversed(disagreements)), None):
+            findings.append(Finding("measurements", "do not agree", doubt.message))
         if policy and inputs_ready:
             findings += _policy(policy, supervisor.sensors.snapshot(), parameters, pictures)
         return Report(findings, _record_command(node, profile, inputs))
@@ -107,7 +113,7 @@ def _robot(node: Node, supervisor: Supervisor) -> Iterator[Finding]:
     problems = [
         problem.message
         for timeline in supervisor.sensors.joints.values()
-        if (problem := timeline.problem(moment.ros_ns))
+        if (problem := timeline.problem(moment.ros_ns)) and problem.code not in DISAGREEMENTS
     ]
     total = len(supervisor.sensors.joints)
     yield Finding("joint names", f"{total - len(problems)} of {total} found", " ".join(problems[:3]) or None)

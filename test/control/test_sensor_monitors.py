@@ -78,6 +78,14 @@ def test_a_second_publisher_stops_a_run_and_refuses_every_start(positions, every
     assert loop.start().run(0.1)
 
 
+def test_a_second_publisher_also_ends_the_wait_after_a_reset():
+    loop = resting().start()
+    loop.supervisor.reset(loop.now)
+    add_rival(loop, {"j0": 0.0})
+    assert loop.run(0.2) == []
+    assert loop.supervisor.cause.code is Code.RIVAL_SENSOR
+
+
 def test_a_second_publisher_that_agrees_is_no_fault():
     loop = resting().start()
     add_rival(loop, {"j0": 1.21})

@@ -3,6 +3,7 @@ import threading
 import cv2
 import pytest
 from geometry_msgs.msg import Twist
+from sensor_msgs.msg import JointState
 from support.robots import ScriptedPolicy, mobile, spec_for
 from support.ros import StandInRobot, patient
 
@@ -58,6 +59,16 @@ def test_each_fault_comes_with_its_fix(graph, tmp_path):
     }
     for subject, fault in faults.items():
         assert fault in found[subject].fault
+
+
+def test_a_second_joint_state_publisher_and_a_black_picture_are_faults(graph, tmp_path):
+    profile = patient(mobile())
+    StandInRobot(graph, profile, positions={"left/j1": 1.0}).images["wrist"] *= 0
+    rival = graph.node.create_publisher(JointState, "left/joint_states", 10)
+    graph.node.create_timer(0.1, lambda: rival.publish(JointState(name=["j1"], position=[0.0])))
+    _, found = checked(graph, profile, ScriptedPolicy(spec_for(profile, "bimanual_nav"), [0] * 16), tmp_path)
+    assert "Joint left/j1" in found["measurements"].fault
+    assert "black picture" in found["wrist/image_raw/compressed"].fault
 
 
 def test_a_state_outside_the_training_range_is_a_fault(graph, tmp_path):

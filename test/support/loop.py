@@ -15,9 +15,13 @@ PICTURE = np.zeros((2, 2, 3), np.uint8)
 class Loop(Predictor):
     """It is also the supervisor's predictor, whose answers take `delay_s` of the fake monotonic time."""
 
-    def __init__(self, profile, policy, *, delay_s=0.0, simulated=False, autostart=False, robot=None, **schedule):
+    def __init__(
+        self, profile, policy, *, delay_s=0.0, simulated=False, autostart=False, dry_run=False, robot=None, **schedule
+    ):
         self.profile, self.policy, self.delay_s = profile, policy, delay_s
-        self.supervisor = Supervisor(profile, Schedule(**schedule), self, simulated=simulated, autostart=autostart)
+        self.supervisor = Supervisor(
+            profile, Schedule(**schedule), self, simulated=simulated, autostart=autostart, dry_run=dry_run
+        )
         self.supervisor.set_policy(policy)
         self.supervisor.set_instruction("go")
         self.robot = robot or IdealRobot(profile)

@@ -1,5 +1,6 @@
 """Applies all limits to one continuous stream of commands, which starts from the measured pose."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -18,6 +19,8 @@ from flower_vla_ros.robots.robot_model import RobotModel
 
 _APPROACH_SHARE = 0.25
 _ROUNDING_S = 1e-12
+_RESTING_S = 1e-6
+_LONGEST_RETREAT_S = 2.0
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,14 @@ class Measured:
     commands: Values
     """For each joint and gripper, the command that would keep it where it is."""
     pose: Pose | None
+
+
+@dataclass
+class _Retreat:
+    goals: Values
+    measured: Measured
+    elapsed_s: float = 0.0
+    resting_steps: int = 0
 
 
 class CommandLimiter:
@@ -45,6 +56,7 @@ class CommandLimiter:
         self._profile = profile
         self._blended_s = 0.0
         self._guided: set[str] = set()
+        self._retreat: _Retreat | None = None
         self.joints: dict[str, JointLimiter] = {}
         self._grippers: dict[str, GripperLimiter] = {}
         self._base: dict[str, VelocityLimiter] = {}
@@ -104,8 +116,20 @@ class CommandLimiter:
         if self.effector:
             self.effector.release(self._profile.period_s)
 
+    def retreat(self, goals: Values, measured: Measured) -> None:
+        """Makes `brake` come to rest at `goals`, so that the hold of a blocked robot does not keep pressing."""
+        self._retreat, self._guided, self._blended_s = _Retreat(goals, measured), set(goals), math.inf
+
     def brake(self, elapsed_s: float) -> Values:
         """The next command of a stop within the acceleration limits. It needs no measurement."""
+        if retreat := self._retreat:
+            command = self.step(retreat.goals, retreat.measured, elapsed_s)
+            retreat.elapsed_s += elapsed_s
+            # One step at rest may be only the turning point.
+            retreat.resting_steps = retreat.resting_steps + 1 if self.braking_s < _RESTING_S else 0
+            if retreat.resting_steps > 1 or retreat.elapsed_s > _LONGEST_RETREAT_S:
+                self._retreat = None
+            return command
         dt_s, self._guided = min(elapsed_s, self._profile.period_s), set()
         self._move_joints(self._tip.braked(dt_s) if self._tip else {}, dt_s)
         for gripper in self._grippers.values():
@@ -126,7 +150,7 @@ class CommandLimiter:
     @property
     def can_hold(self) -> bool:
         """Whether `freeze` would keep to the acceleration limits."""
-        return self.braking_s <= self._profile.period_s + _ROUNDING_S
+        return not self._retreat and self.braking_s <= self._profile.period_s + _ROUNDING_S
 
     def unwrapped(self, measured: Measured) -> Values:
         """The measured position of each joint whose driver wraps it, counted in whole turns as its commands were."""

@@ -61,6 +61,8 @@ class AgreementMonitor(Generic[T]):
         self._outlier_ns: int | None = None
         self._cause: StopCause | None = None
         self._until_ns = 0
+        self.commanded: T | None = None
+        """What the quantity is being commanded to. A robot that comes free springs there, which is no jump."""
 
     def problem(self, now_ns: int) -> StopCause | None:
         return self._cause if now_ns < self._until_ns else None
@@ -89,6 +91,8 @@ class AgreementMonitor(Generic[T]):
         left, self._left = self._left, (origin, now_ns)
         if left and now_ns - left[1] <= _RETURN_NS and self.distance(left[0], value) < step / 2:
             self._report_rival(step, "max_jump", now_ns)
+            return
+        if (goal := self.commanded) is not None and self.distance(value, goal) < self.distance(origin, goal) - step / 2:
             return
         if not (self._cause and self._cause.code is Code.RIVAL_SENSOR and self.problem(now_ns)):
             message = (
