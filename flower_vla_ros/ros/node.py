@@ -117,7 +117,7 @@ class PolicyNode:
         moment = now(self.node)
         step = self._step(moment, tick=tick)
         if step.command:
-            self._send(step.command, moment.steady_ns)
+            self._send(step.command, moment)
         if tick:
             self._diagnostics.count_tick(moment.ros_ns if step.command else None)
         self._show(step, moment)
@@ -134,8 +134,8 @@ class PolicyNode:
         self._follow_policy()
         return step
 
-    def _send(self, command: Values, made_ns: int | None = None) -> None:
-        self._outputs.send(command, made_ns)
+    def _send(self, command: Values, moment: Now | None = None) -> None:
+        self._outputs.send(command, moment)
         self._stop_replies.note_command()
 
     def _send_holds(self) -> None:

@@ -27,7 +27,7 @@ from flower_vla_ros.robots.command_topics import GOAL_TYPES, Output, stamp_ns
 from flower_vla_ros.ros.listeners import ControllerGraph, Listener, Listeners, Problem
 from flower_vla_ros.ros.rivals import RivalGoals, RivalPublishers
 from flower_vla_ros.ros.ros2_control_checks import samples_late, scales_time
-from flower_vla_ros.ros.runtime import now, report_publisher
+from flower_vla_ros.ros.runtime import now, report_publisher, to_stamp
 from flower_vla_ros.ros.subscriptions import MatchedSubscription, interface
 
 _QUEUE_DEPTH = 1
@@ -321,9 +321,10 @@ class CommandOutputs:
                 kind = GripperGoals if output.type in GOAL_TYPES else CommandTopic
                 self.senders.append(kind(self._graph, output, dry_run=self._dry_run))
 
-    def send(self, command: Values, made_ns: int | None = None) -> None:
-        """`made_ns` is the monotonic time of the step that made the command."""
-        made, moving = self._clocks(made_ns), isinstance(self._supervisor.state, Running)
+    def send(self, command: Values, moment: Now | None = None) -> None:
+        """`moment` is that of the step that made the command. Speeds follow exactly from the mirror's stamps."""
+        moment = moment or now(self._node)
+        made, moving = self._clocks(moment.steady_ns), isinstance(self._supervisor.state, Running)
         for sender in self.senders:
             if not all(name in command for name in sender.output.channels):
                 sender.settle(self._supervisor)
@@ -334,7 +335,7 @@ class CommandOutputs:
             self._last_command, self._moved_ns = command, now(self._node).steady_ns
         if self._mirror.get_subscription_count():
             mirror = JointState(name=list(command))
-            mirror.header.stamp = self._node.get_clock().now().to_msg()
+            mirror.header.stamp = to_stamp(self._node, moment.ros_ns)
             mirror.position = [math.nan if name in VELOCITIES else value for name, value in command.items()]
             mirror.velocity = [value if name in VELOCITIES else math.nan for name, value in command.items()]
             self._mirror.publish(mirror)
