@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from importlib.util import find_spec
@@ -27,21 +28,11 @@ ROOT = Path(__file__).parents[2]
 STAND_IN = "NULL_GPU_SM" in os.environ
 GIB = 1 << 30
 REFERENCES, AGAINST_CPU = "test/gpu/test_references_on_gpu.py", "test/gpu/test_against_the_cpu.py"
-FULL_CASES = ("full_calvin", "full_pret", "full_libero-float32", "full_libero-bfloat16")
-TINY_CASES = {
-    "calvin": "tiny_calvin",
-    "pret with guidance or several frames": "tiny_pret and (cfg or two_)",
-    "other pret": "tiny_pret and not (cfg or two_)",
-    "OpenVLA": "test_openvla",
-}
-"""Compiling takes most of the tests' time, so it is spread over processes."""
-TESTS = {
-    "kernel values": ("test/cuda/test_kernel_values.py", ""),
-    **{name: (REFERENCES, name) for name in FULL_CASES},
-    **{f"references, compiled, {name}": (REFERENCES, f"compiled and {cases}") for name, cases in TINY_CASES.items()},
-    "references, other tiers": (REFERENCES, "not compiled and not full_"),
+OTHER_TESTS = {
+    "references, OpenVLA": (REFERENCES, "test_openvla"),
     "against the CPU, compiled": (AGAINST_CPU, "compiled"),
     "against the CPU, other tiers": (AGAINST_CPU, "not compiled"),
+    "kernel values": ("test/cuda/test_kernel_values.py", ""),
 }
 QUICK_TESTS = {
     "references": (REFERENCES, "(tiny_pret_cfg_112-bfloat16 or libero_finetune) and not compiled"),
@@ -71,8 +62,21 @@ if int(batch):
 """Generates a benchmark's weights and, for a batch size above 0, leaves its compiled code in the cache."""
 
 
+def all_tests():
+    """A file and a selection for each process. Cases with the same frames share their compiled code, and a process."""
+    sys.path.insert(0, str(ROOT / "test"))
+    from support.reference_cases import GPU_CASES, MANIFESTS
+
+    groups = defaultdict(list)
+    for name, dtype in GPU_CASES:
+        views = list(MANIFESTS[name]["images"].values())
+        frames = f"{len(views) * len(views[0]['names'][0])} x {views[0]['height']} px"
+        groups[f"references, {name.partition('_')[0]}, {frames}, {dtype}"].append(f"{name}-{dtype}")
+    return {group: (REFERENCES, " or ".join(cases)) for group, cases in groups.items()} | OTHER_TESTS
+
+
 def python(name, *arguments):
-    print(f"{time.strftime('%X')} Running: {name}", flush=True)
+    print(f"Running: {name}\n", end="", flush=True)
     return subprocess.run([sys.executable, *map(str, arguments)], cwd=ROOT, capture_output=True, text=True)
 
 
@@ -127,7 +131,9 @@ def run_all(scratch, quick):
     no_triton = triton_obstacle(torch.device("cuda"))
     no_openvla = "OpenVLA needs 16 GiB of GPU memory." if memory_gib < 16 and not quick else None
     tests = {
-        name: test for name, test in (QUICK_TESTS if quick else TESTS).items() if not (no_triton and "kernel" in name)
+        name: test
+        for name, test in (QUICK_TESTS if quick else all_tests()).items()
+        if not (no_triton and "kernel" in name)
     }
 
     def prepare(suite, batch):

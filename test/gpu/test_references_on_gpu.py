@@ -6,14 +6,12 @@ import numpy as np
 import pytest
 from support import openvla
 from support.gpu import assert_values, load_on_tier
-from support.reference_cases import ACTIONS, BFLOAT16, BFLOAT16_CASES, MANIFESTS, Case, write_published
+from support.reference_cases import ACTIONS, BFLOAT16, GPU_CASES, Case, write_published
 
 from flower_vla_ros.models.flower.text import PAD_ID
 
-CASES = [(name, "float32") for name in MANIFESTS] + [(name, "bfloat16") for name in (*BFLOAT16_CASES, "full_libero")]
 
-
-@pytest.fixture(scope="module", params=sorted(CASES), ids="-".join)
+@pytest.fixture(scope="module", params=GPU_CASES, ids="-".join)
 def written(request, tmp_path_factory):
     name, dtype = request.param
     folder = write_published(tmp_path_factory.mktemp("case"), name, "published" if dtype == "float32" else "pret_pt")

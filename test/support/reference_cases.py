@@ -4,6 +4,7 @@ import gzip
 import json
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ MANIFESTS = json.loads((DATA / "cases.json").read_text())
 ACTIONS, FEATURES, BFLOAT16 = 2e-5, 1e-4, 0.03
 """The tolerances: of actions and of features in float32, and of actions in bfloat16."""
 BFLOAT16_CASES = ["tiny_calvin_libero", "tiny_pret_two_frames_two_views", "tiny_pret_cfg_112"]
+GPU_CASES = sorted([*product(MANIFESTS, ["float32"]), *product([*BFLOAT16_CASES, "full_libero"], ["bfloat16"])])
 LAYOUTS = ("published", "pret_pt", "accelerate", "save_model", "lightning")
 SHARED = "vlm.language_model.model.shared.weight"
 TWIN = "vlm.language_model.model.encoder.embed_tokens.weight"
