@@ -19,10 +19,6 @@ NVIDIA_DRIVER_FILES = (Path("/proc/driver/nvidia"), Path("/etc/nv_tegra_release"
 _log = logging.getLogger(__name__)
 
 
-class OutOfGpuMemoryError(DeviceError):
-    """The GPU's memory is full."""
-
-
 def gpu_obstacle(index: int | None = None) -> str | None:
     """Why torch can't compute on this GPU, or on the current one. It tries, as a card can be listed and unusable."""
     if not torch.backends.cuda.is_built():
@@ -95,4 +91,4 @@ def enough_memory(advice: str) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         figures = ". ".join(str(error).split(". ")[:3]).rstrip(".")
-        raise OutOfGpuMemoryError(f"{figures}. End other programs on the GPU, or {advice}.") from None
+        raise DeviceError(f"{figures}. End other programs on the GPU, or {advice}.") from None

@@ -58,7 +58,7 @@ def as_one_file(folder, change=lambda tensors: tensors):
 
 
 def logits(policy):
-    return policy.decoder.action_logits(policy.model_view(FRAME), [1, 7, 8], np.arange(31800, 31807))
+    return policy.decoder.action_logits([policy.model_view(FRAME)], [[1, 7, 8]], np.arange(31800, 31807)[None])
 
 
 def test_every_layout_and_path_gives_the_same_policy(original, folder):

@@ -18,7 +18,7 @@ from flower_vla_ros.errors import DeviceError, FlowerError
 from flower_vla_ros.models.accel.blocks import NO_SUBSTITUTES, Substitutes, compiled
 from flower_vla_ros.models.accel.cuda_graphs import EagerRunner, GraphRunner, NewRunner
 from flower_vla_ros.models.accel.self_test import SelfTest
-from flower_vla_ros.models.devices import BATCH_ADVICE, OutOfGpuMemoryError, describe, enough_memory
+from flower_vla_ros.models.devices import BATCH_ADVICE, describe, enough_memory
 
 KERNELS_PASSED_ON: frozenset[tuple[int, int]] = frozenset()
 """The compute capabilities on which `make test-gpu` has passed. Only there are the fused kernels tried unasked."""
@@ -171,7 +171,7 @@ class FastPath(ABC):
                 test.check()
             except Exception as error:
                 # A batch that is too large for the memory says nothing against the tier.
-                if not loading and isinstance(error, OutOfGpuMemoryError):
+                if not loading and isinstance(error.__context__ or error, torch.OutOfMemoryError):
                     raise
                 self._step_down(error)
                 built = False
