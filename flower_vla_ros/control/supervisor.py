@@ -456,6 +456,7 @@ class Supervisor:
 
     def _transition(self, target: Target, *, position_lost: bool = False, gently: bool = True) -> None:
         generation, was_moving = self._machine.generation, self._machine.limiter is not None
+        was_moving |= isinstance(before := self._machine.target, Waiting) and before.reset_ns is not None
         self._machine.transition(target, position_lost=position_lost, gently=gently)
         if self.cause:
             self.sensors.note_command({})
@@ -491,13 +492,18 @@ class Supervisor:
     def _start_limiter(self, now: Now) -> CommandLimiter:
         assert self.description.model
         # Just after a command the robot still lags behind it, so starting at the measurement would be a step backwards.
-        if now.ros_ns - self._ticked_ns > self._max_input_age_ns:
+        was_reset = isinstance(waiting := self._machine.target, Waiting) and waiting.reset_ns is not None
+        is_old = now.ros_ns - self._ticked_ns > self._max_input_age_ns
+        if was_reset and self._obedience:
+            # The robot may be somewhere else now. If it is not, starting at the measurement would let it sag further.
+            is_old = not self._obedience.explains(self._last_command, self.measured(), lagging=not is_old)
+        if is_old:
             self._last_command = {}
         unwrapped = self._last_limiter.unwrapped(self.measured()) if self._last_limiter else {}
         sent = unwrapped | self.grasps.continued(self._last_command)
         # A late robot may still be carrying out the last motion, and a simulated one may be returning to its start.
-        lag_s, waiting = self.profile.safety.max_lag_s, self._machine.target
-        recent = now.ros_ns - self._ticked_ns < lag_s * 1e9 or (isinstance(waiting, Waiting) and waiting.reset_ns)
+        lag_s = self.profile.safety.max_lag_s
+        recent = now.ros_ns - self._ticked_ns < lag_s * 1e9 or was_reset
         self._ticked_ns = now.ros_ns - self._period_ns
         dimensions = self.mapping.dimensions if self.mapping and self.authority == "policy" else {}
         binary = [name for name, dimension in dimensions.items() if dimension.binary]

@@ -196,6 +196,25 @@ def test_a_restart_while_a_late_robot_is_still_moving_runs_on(kind):
     assert loop.supervisor.cause is None
 
 
+def test_resets_do_not_make_an_arm_sag_further():
+    loop = TrueLoop("joints", Flaws(sag_rad=0.1, lag_s=0.05), delay_s=0.3).start()
+    loop.run(2)
+    for _ in range(2):
+        loop.supervisor.reset(loop.now)
+        loop.run(0.4)
+    assert column(loop.run(2), "j0") == pytest.approx(0)
+
+
+def test_a_robot_that_is_somewhere_else_after_a_reset_is_not_pulled_back():
+    loop = moving("joints")
+    loop.run(2)
+    loop.supervisor.reset(loop.now)
+    loop.run(0.06)
+    loop.supervisor.reset(loop.now)
+    loop.robot.joints, loop.robot.joint_target, loop.robot.obey = np.zeros(7), None, lambda _: None
+    assert loop.run(0.5)[0]["j0"] == pytest.approx(0, abs=0.01)
+
+
 @each_kind
 def test_a_dry_run_is_not_expected_to_be_followed(kind):
     loop = TrueLoop(kind, dry_run=True).start()

@@ -32,6 +32,7 @@ class _Part:
     columns: slice
     unit: str
     tolerance: float
+    lead: float
     stalled_s: float = 0.0
     advance: Floats = field(default_factory=lambda: np.zeros(1))
     """How far it has moved since its last progress."""
@@ -78,8 +79,7 @@ class ObedienceMonitor:
             return None
         elapsed_s, told, self._elapsed_s, self._told = self._elapsed_s, self._told, 0.0, np.zeros(6)
         moved = self._motion(self._measured, measured)
-        target = Pose.from_values(command) if POSE[0] in command else measured.pose
-        self._measured, self._gap = measured, self._motion(measured, Measured(command, target))
+        self._measured, self._gap = measured, self._gap_to(command, measured)
         self._positions.update(self._gap, moved, elapsed_s)
         counts, self._grace_s = self._grace_s <= 0, self._grace_s - elapsed_s
         stray = self._positions.stray = self._positions.stray * counts
@@ -99,6 +99,16 @@ class ObedienceMonitor:
         is_new, self._measured_ns = measured_ns != self._measured_ns, measured_ns
         return self._twists.blind_problem(measured.pose) if self._twists and measured.pose and is_new else None
 
+    def explains(self, command: Values, measured: Measured, *, lagging: bool) -> bool:
+        """Whether a robot that sags, or with `lagging` is still on its way, could be here under this command."""
+        if not command or not set(self._joints) <= command.keys() or (self._cartesian and not measured.pose):
+            return False
+        gap = self._gap_to(command, measured)
+        error = self._safety.max_following_error
+        return all(
+            _length(gap[part.columns]) <= error.of(part.unit) + (part.lead if lagging else 0) for part in self._parts
+        )
+
     def relief(self, command: Values) -> Values:
         """Goals at which the robot no longer presses. The parts that do follow keep their commands, or they'd sag."""
         measured, goals = self._measured, {name: command[name] for name in self._joints}
@@ -111,7 +121,11 @@ class ObedienceMonitor:
 
     def _add_part(self, label: str, output: str, columns: slice, unit: str, lead: float) -> None:
         tolerance = min(self._safety.max_following_error.of(unit), _LEAD_SHARE * lead)
-        self._parts.append(_Part(label, output, columns, unit, tolerance))
+        self._parts.append(_Part(label, output, columns, unit, tolerance, lead))
+
+    def _gap_to(self, command: Values, measured: Measured) -> Floats:
+        target = Pose.from_values(command) if POSE[0] in command else measured.pose
+        return self._motion(measured, Measured(command, target))
 
     def _motion(self, origin: Measured, to: Measured) -> Floats:
         joints = [
