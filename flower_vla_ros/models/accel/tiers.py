@@ -88,17 +88,15 @@ def _compiler_disabled() -> bool:
     return os.environ.get("TORCHDYNAMO_DISABLE") == "1"
 
 
-def _cause(error: Exception) -> str:
+def _cause(error: BaseException) -> str:
     """The first failure of a chain: a capture that went wrong also fails to end, and the compiler wraps its errors."""
-    cause: BaseException = error
-    while not isinstance(cause, FlowerError) and (earlier := cause.__cause__ or cause.__context__):
-        if cause.__suppress_context__ and not cause.__cause__:
-            break
-        cause = earlier
-    if isinstance(cause, FlowerError):
-        return str(cause)
-    text = str(cause).strip().partition("\n")[0]
-    return f"{type(cause).__name__}: {text:.500}".rstrip(".") + "."
+    if isinstance(error, FlowerError):
+        return str(error)
+    context = None if error.__suppress_context__ else error.__context__
+    if earlier := getattr(error, "inner_exception", None) or error.__cause__ or context:
+        return _cause(earlier)
+    text = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {text:.500}".rstrip(".") + "."
 
 
 class FastPath(ABC):
