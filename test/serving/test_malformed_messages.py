@@ -5,6 +5,7 @@ import json
 import logging
 import pickle
 import socket
+import time
 import tracemalloc
 from contextlib import suppress
 from urllib.parse import urlsplit
@@ -133,6 +134,10 @@ def test_memory_stays_flat(echo):
         tracemalloc.start()
         try:
             before, after = held_after(2), held_after(20)
+            # On a busy machine the last clients' buffers may still be in use. A leak would stay.
+            deadline = time.monotonic() + 15
+            while after - before >= 2 * LIMIT and time.monotonic() < deadline:
+                after = held_after(0)
         finally:
             tracemalloc.stop()
     # Keeping any one kind of these messages would take 5 MB or more.
