@@ -16,9 +16,10 @@ from flower_vla_ros.errors import FlowerError
 from flower_vla_ros.policy import Policy
 from flower_vla_ros.robots.command_topics import GOAL_TYPES, stamp_ns
 from flower_vla_ros.robots.profile import Profile
+from flower_vla_ros.ros.command_publisher import CommandTopic
 from flower_vla_ros.ros.fastdds import JAZZY_RCLPY, rclpy_major_version
 from flower_vla_ros.ros.inputs import InputTopics
-from flower_vla_ros.ros.outputs import CommandOutputs, CommandTopic
+from flower_vla_ros.ros.outputs import CommandOutputs
 from flower_vla_ros.ros.parameters import new_node
 from flower_vla_ros.ros.runtime import STEADY, now, spin
 

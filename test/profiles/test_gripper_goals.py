@@ -13,7 +13,7 @@ from support.robots import GRIPPER, JOINTS, ScriptedPolicy, arm, arm_data, spec_
 from support.ros import StandInRobot, patient, running_node
 
 from flower_vla_ros.robots.command_topics import GOAL_TYPES
-from flower_vla_ros.ros import outputs
+from flower_vla_ros.ros import gripper_goals
 
 ARM = "arm/joint_trajectory"
 OPEN = GRIPPER["open"]
@@ -101,7 +101,7 @@ def test_a_goal_that_was_waiting_is_not_sent_after_a_stop(graph, monkeypatch):
     answers = iter([False])
     server = c.GripperServer(graph.node, "GripperCommand", "hand", lambda _: next(answers, True))
     clock = SimpleNamespace(monotonic=lambda: 0)
-    monkeypatch.setattr(outputs, "time", clock)
+    monkeypatch.setattr(gripper_goals, "time", clock)
     with gripping(graph, found=0.0, binary=True) as ask:
         graph.start()
         graph.wait_for(lambda: server.goals)

@@ -14,7 +14,7 @@ from sensor_msgs.msg import JointState
 from flower_vla_ros.common.config_files import validate
 from flower_vla_ros.robots.command_topics import stamp_ns
 from flower_vla_ros.robots.profile import Profile
-from flower_vla_ros.ros import outputs
+from flower_vla_ros.ros import gripper_goals
 
 HAS_INTERBOTIX = importlib.util.find_spec("interbotix_xs_msgs") is not None
 HAS_CONTROL_MSGS = importlib.util.find_spec("control_msgs") is not None
@@ -266,7 +266,7 @@ class GripperServer:
 
     def __init__(self, node, kind, topic, on_goal=lambda _: True):
         self.goals, self._on_goal = [], on_goal
-        self.type = outputs.interface(f"control_msgs/action/{kind}") if HAS_CONTROL_MSGS else _carrier()
+        self.type = gripper_goals.interface(f"control_msgs/action/{kind}") if HAS_CONTROL_MSGS else _carrier()
         self.running = []
         # A goal stays unfinished until a test ends it, as when fingers stall on an object.
         self.server = ActionServer(
@@ -297,17 +297,17 @@ def carry_goals(monkeypatch):
     if HAS_CONTROL_MSGS:
         return
 
-    def interface(name, genuine=outputs.interface):
+    def interface(name, genuine=gripper_goals.interface):
         if name.startswith("control_msgs/"):
             return SimpleNamespace(Goal=lambda: _blank(name.rpartition("/")[2]))
         return genuine(name)
 
-    monkeypatch.setattr(outputs, "interface", interface)
-    monkeypatch.setattr(outputs, "ActionClient", _CarryingClient)
+    monkeypatch.setattr(gripper_goals, "interface", interface)
+    monkeypatch.setattr(gripper_goals, "ActionClient", _CarryingClient)
 
 
 def _carrier():
-    return outputs.interface("test_msgs/action/NestedMessage")
+    return gripper_goals.interface("test_msgs/action/NestedMessage")
 
 
 @dataclass(slots=True)
